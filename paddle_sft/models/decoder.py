@@ -200,6 +200,12 @@ class Decoder(PretrainedModel):
         )
 
     @property
+    def may_skip_tokens(self) -> bool:
+        """Not where each token draws noise of its own, or counts towards the balance of experts."""
+        noises = self.neftune_alpha, self.architecture.attention_dropout, self.adapter and self.adapter.spec.dropout
+        return not (self.architecture.experts or (self.training and any(noises)))
+
+    @property
     def stop_token_ids(self) -> set[int]:
         return listed_stop_tokens(self.architecture, self.generation_settings)
 

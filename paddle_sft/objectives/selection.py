@@ -8,4 +8,6 @@ from paddle_sft.objectives.simplex_diffusion import DiffusionLosses, Occasion
 
 def loss_function(model: Decoder, seed: int, occasion: Occasion) -> LossFunction:
     """All ranks must call this together, and again once the weights have changed."""
-    return DiffusionLosses(model, seed, occasion) if model.architecture.diffusion else token_losses
+    if model.architecture.diffusion:
+        return DiffusionLosses(model, seed, occasion)
+    return lambda run, batch: token_losses(run, batch, model.may_skip_tokens)

@@ -251,8 +251,9 @@ class DecoderTrainer(CheckpointingTrainer, CalibratingTrainer):
 
         def run_stage(one_pass: Pass, received: Any) -> Any:
             stage = partial(self.model.run_stage, received)
-            is_last = self.topology.pipeline.is_last
-            return self.compute_loss(stage, one_pass) if is_last else stage(*model_inputs(one_pass.batch))
+            if self.topology.pipeline.is_last:
+                return self.compute_loss(stage, one_pass)
+            return stage(*model_inputs(one_pass.batch, self.model.may_skip_tokens))
 
         passes = [partial(run_stage, one_pass) for one_pass in self._waiting_passes]
         with self.autocast_smart_context_manager():

@@ -19,8 +19,8 @@ def test_fault_12_the_loss_is_the_mean_over_tokens_not_over_batches(llama, packi
 
     def forward(input_ids, layout, outputs_at, targets):
         """The row of 1 token costs 4, and each of the other row's 9 tokens costs 1."""
-        row_length = np.repeat(layout.lengths, layout.lengths)[outputs_at.numpy()]
-        return paddle.to_tensor(np.where(row_length == 2, 4.0, 1.0)), targets, None
+        is_short_row = (layout.positions[outputs_at.numpy()] == 0) & (targets.numpy() == 2)
+        return paddle.to_tensor(np.where(is_short_row, 4.0, 1.0)), targets, None
 
     monkeypatch.setattr(trainer.model, "forward", forward)
     metrics = trainer.evaluate([{"text": "</s>"}, {"text": words(*range(5, 13))}])

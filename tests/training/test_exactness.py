@@ -78,6 +78,46 @@ def test_packed_equals_unpacked(mixtral):
     assert_same_run(record(mixtral, ROWS, packing=True, max_length=64, **whole_set), record(mixtral, ROWS, **whole_set))
 
 
+def rows_that_start_alike(seed):
+    """Branches of branches, a twin, and a row that is the start of another."""
+    random = np.random.default_rng(seed)
+    rows = [random.integers(5, 60, 12).tolist()]
+    for _ in range(6):
+        stem = rows[random.integers(len(rows))]
+        rows.append(stem[: random.integers(len(stem))] + random.integers(5, 60, random.integers(2, 9)).tolist())
+    return [*rows, rows[3], rows[0][:5]]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_tokens_that_rows_start_with_are_computed_once_and_change_nothing(tmp_path, seed):
+    folder = write_model(tmp_path, model_type="mistral", sliding_window=5, tie_word_embeddings=bool(seed % 2))
+    ids = rows_that_start_alike(seed)
+    trainer = make_trainer(
+        folder, [{"input_ids": row} for row in ids], per_device_train_batch_size=9, recompute=seed > 1
+    )
+    trainer.add_callback(recorder := Recorder(trainer.model))
+    computed = []
+    trainer.model.model.embed_tokens.register_forward_pre_hook(lambda _, given: computed.append(len(given[0])))
+    trainer.train()
+    assert computed == [len({tuple(row[:end]) for row in ids for end in range(1, len(row))})]
+    loss, gradient = gradient_by_hand(folder, ids)
+    assert logged(trainer.state.log_history, "loss") == pytest.approx([loss], abs=1e-5)
+    assert_same_tensors(recorder.gradients[0], gradient, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("model", "settings"),
+    [({"attention_dropout": 0.1}, {}), ({}, {"neftune": True}), ({}, {"lora": True, "lora_dropout": 0.1})],
+)
+def test_rows_share_no_noise(tmp_path, model, settings):
+    trainer = make_trainer(write_model(tmp_path, **model), [{"input_ids": [5, 6, 7]}] * 2, **settings)
+    computed = []
+    trainer.model.model.embed_tokens.register_forward_pre_hook(lambda _, given: computed.append(len(given[0])))
+    trainer.train()
+    trainer.evaluate([{"input_ids": [5, 6, 7]}] * 2)
+    assert computed == [6, 2]
+
+
 @pytest.mark.parametrize("recompute", [False, True])
 def test_chunked_logits_and_blocked_attention_change_nothing(mixtral, monkeypatch, recompute):
     expected = record(mixtral, ROWS)
