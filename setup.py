@@ -12,7 +12,7 @@ setup(
     packages=[*find_packages(include=["paddle_sft", "paddle_sft.*"]), "paddle_sft.configs"],
     package_dir={"paddle_sft.configs": "configs"},
     package_data={
-        "paddle_sft": ["py.typed", "kernels/cpu.c", "reports/templates/*", "sample/*"],
+        "paddle_sft": ["py.typed", "kernels/cpu/*", "reports/templates/*", "sample/*"],
         "paddle_sft.configs": ["*/*.yaml"],
     },
     entry_points={"console_scripts": ["paddle-sft = paddle_sft.commands.main:run_and_exit"]},

@@ -54,6 +54,9 @@ def test_fault_24_a_wheel_an_sdist_and_a_git_url_each_install_cleanly_and_train(
         assert finished.returncode == 0, finished.stderr
         assert read_weights(tmp_path / name / "outputs/smollm2-sample").keys() == read_weights(llama).keys()
     (packages,) = environment.glob("lib/*/site-packages")
-    assert all((packages / "paddle_sft" / name).exists() for name in ("py.typed", "kernels/cpu.c"))
+    assert all(
+        (packages / "paddle_sft" / name).exists()
+        for name in ("py.typed", "kernels/cpu/shared.h", "kernels/cpu/attention.c")
+    )
     assert not (packages / "torch").exists()
     shutil.rmtree(environment)

@@ -62,7 +62,7 @@ def _machine(config: SFTConfig, problems: list[str]) -> dict[str, Any]:
     start_paddle()
     import paddle
 
-    from paddle_sft.kernels.selection import choose_operators
+    from paddle_sft.kernels.selection import choose_operators, why_no_bfloat16_on_cpu
     from paddle_sft.parallel.device import can_multiply, device_kind, select_device
 
     select_device(config)
@@ -75,6 +75,6 @@ def _machine(config: SFTConfig, problems: list[str]) -> dict[str, Any]:
     return {
         "device": paddle.get_device(),
         "threads": thread_count(),
-        "fastest_precision": dtype,
+        "fastest_precision": "bfloat16" if kind == "cpu" and not why_no_bfloat16_on_cpu() else dtype,
         "operators": operators,
     }

@@ -15,10 +15,12 @@ from paddle_sft.data.tokenizer import Tokenizer
 from paddle_sft.errors import InputError
 from paddle_sft.evaluation.sampling import Sampler
 from paddle_sft.models.architecture import read_reward_architecture
+from paddle_sft.models.compiled_decoding import CompiledDecoding, can_decode_compiled
 from paddle_sft.models.decoder import Decoder
 from paddle_sft.models.kv_cache import KVCache
 from paddle_sft.models.objective import check_fits_objective
 from paddle_sft.models.reward import RewardModel
+from paddle_sft.models.shared_prefixes import SharedPrefixes
 from paddle_sft.objectives.denoising import Denoiser
 
 # Is shown a diffusion model's first answer after each step.
@@ -110,9 +112,11 @@ def _continue(
     lengths = [len(prompt) for prompt in prompts]
     limits = [min(max_new_tokens, model.architecture.max_positions - length) for length in lengths]
     answers: list[list[int]] = [[] for _ in prompts]
-    cache = KVCache(lengths)
+    flat = SharedPrefixes([np.array(prompt, np.int64) for prompt in prompts])
+    cache = KVCache(flat)
     active = list(range(len(prompts)))
-    logits = model(paddle.to_tensor(np.concatenate(prompts)), cache, paddle.to_tensor(np.cumsum(lengths) - 1))
+    logits = model(paddle.to_tensor(flat.ids), cache, paddle.to_tensor(flat.slots[np.cumsum(lengths) - 1]))
+    step = CompiledDecoding(model) if can_decode_compiled(model) else model
     while True:
         going_on = []
         for slot, (row, row_logits) in enumerate(zip(active, logits.numpy(), strict=True)):
@@ -125,4 +129,4 @@ def _continue(
             return answers
         active = [active[slot] for slot in going_on]
         cache.advance(going_on)
-        logits = model(paddle.to_tensor([answers[row][-1] for row in active]), cache)
+        logits = step(paddle.to_tensor([answers[row][-1] for row in active]), cache)

@@ -1,4 +1,4 @@
-"""Builds `cpu.c` for this machine on first use, keeps the result in the user's cache, and calls into it."""
+"""Builds the files in `cpu/` for this machine on first use, keeps the result in the user's cache, and calls into it."""
 
 import ctypes
 import os
@@ -14,7 +14,8 @@ import xxhash
 
 from paddle_sft.files import user_cache
 
-_SOURCE = Path(__file__).with_name("cpu.c")
+PADDLE_LIBRARIES = Path(paddle.__file__).with_name("libs")
+_SOURCES = sorted(Path(__file__).with_name("cpu").glob("*.[ch]"))
 _FLAGS = ["-O3", "-march=native", "-fPIC", "-fopenmp", "-fno-math-errno", "-fno-trapping-math"]
 
 
@@ -33,15 +34,19 @@ def _as_c_value(value: paddle.Tensor | int | float) -> ctypes.c_int64 | ctypes.c
     return ctypes.c_double(value) if isinstance(value, float) else ctypes.c_void_p(value.data_ptr())
 
 
+def cpu_flags() -> list[str]:
+    lines = Path("/proc/cpuinfo").read_text().splitlines() if sys.platform == "linux" else []
+    return next((line.split()[2:] for line in lines if line.startswith("flags")), [])
+
+
 @cache
 def library() -> ctypes.CDLL:
     # Linked with Paddle's own OpenMP, since a second pool of threads would spin against the first.
-    linked = [Path(paddle.__file__).with_name("libs") / name for name in ("libmklml_intel.so", "libiomp5.so")]
+    linked = [PADDLE_LIBRARIES / name for name in ("libmklml_intel.so", "libiomp5.so")]
     if sys.platform != "linux" or not all(path.exists() for path in linked):
         raise UnavailableError("they need Linux and a Paddle wheel with MKL")
     # Machines with different CPUs may share a home folder.
-    cpu = next((line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("flags")), "")
-    digest = xxhash.xxh3_128_hexdigest(repr([_SOURCE.read_bytes(), _FLAGS, linked, cpu]).encode())
+    digest = xxhash.xxh3_128_hexdigest(repr([*map(Path.read_bytes, _SOURCES), _FLAGS, linked, cpu_flags()]).encode())
     path = user_cache() / f"operators-{digest}.so"
     try:
         if not path.exists():
@@ -55,8 +60,19 @@ def _build(path: Path, linked: list[Path]) -> None:
     compiler = shlex.split(os.environ.get("CC") or "cc")
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        link = ["-shared", "cpu.o", *linked, f"-Wl,-rpath,{linked[0].parent}", "-lm", "-o", "cpu.so"]
-        for arguments in ([*_FLAGS, "-c", _SOURCE], link):
+        units = [source for source in _SOURCES if source.suffix == ".c"]
+        link = [
+            "-shared",
+            # Or another library's `rotate` could take the place of ours.
+            "-Wl,-Bsymbolic",
+            *(f"{unit.stem}.o" for unit in units),
+            *linked,
+            f"-Wl,-rpath,{linked[0].parent}",
+            "-lm",
+            "-o",
+            "cpu.so",
+        ]
+        for arguments in ([*_FLAGS, "-c", *units], link):
             run = subprocess.run([*compiler, *map(str, arguments)], cwd=scratch, capture_output=True, text=True)
             if run.returncode:
                 raise UnavailableError(f"{compiler[0]} failed: {run.stderr.strip()[-300:]}")

@@ -13,9 +13,11 @@ Example = Callable[[Callable[..., paddle.Tensor]], Sequence[Any]]
 class Operator:
     """The first argument is a tensor, whose place and type choose the form."""
 
-    def __init__(self, name: str, portable: Callable[..., Any], example: Example, **forms: Callable[..., Any]) -> None:
+    def __init__(
+        self, name: str, portable: Callable[..., Any], *examples: Example, **forms: Callable[..., Any]
+    ) -> None:
         """`forms` are by device. Those for the CPU take only float32."""
-        self.name, self.portable, self._example, self.forms = name, portable, example, forms
+        self.name, self.portable, self._examples, self.forms = name, portable, examples, forms
         self._approved: dict[tuple[bool, Any], Callable[..., Any]] = {}
 
     def __call__(self, first: paddle.Tensor, *rest: Any) -> Any:
@@ -26,9 +28,9 @@ class Operator:
 
     def try_form(self, device: str, dtype: str) -> str | None:
         """Compares outputs and gradients. Gives the reason if the form is dropped."""
-        expected = self._trial(self.portable, dtype)
+        expected = [array for example in self._examples for array in _trial(self.portable, example, dtype)]
         try:
-            found = self._trial(self.forms[device], dtype)
+            found = [array for example in self._examples for array in _trial(self.forms[device], example, dtype)]
         except Exception as error:  # An operator that a Paddle build lacks fails in any way.
             return next(iter(str(error).strip().splitlines()), type(error).__name__)
         tolerance = 1e-5 if dtype == "float32" else 3e-2
@@ -38,19 +40,20 @@ class Operator:
         self._approved[device == "cpu", getattr(paddle, dtype)] = self.forms[device]
         return None
 
-    def _trial(self, form: Callable[..., Any], dtype: str) -> list[np.ndarray]:
-        random = np.random.default_rng(0)
 
-        def tensor(*shape: int, trained: bool = True) -> paddle.Tensor:
-            made = paddle.to_tensor(random.standard_normal(shape, np.float32)).astype(dtype)
-            made.stop_gradient = not trained
-            return made
+def _trial(form: Callable[..., Any], example: Example, dtype: str) -> list[np.ndarray]:
+    random = np.random.default_rng(0)
 
-        with paddle.enable_grad():
-            arguments = self._example(tensor)
-            results, given = [form(*arguments)], [a for a in arguments if isinstance(a, paddle.Tensor)]
-            if trained := [argument for argument in given if not argument.stop_gradient]:
-                (results[0] * tensor(*results[0].shape, trained=False)).sum().backward()
-                results += [argument.grad for argument in trained]
-        # The arguments count too, since some operators work in place.
-        return [result.astype("float32").numpy() for result in (*results, *given)]
+    def tensor(*shape: int, trained: bool = True) -> paddle.Tensor:
+        made = paddle.to_tensor(random.standard_normal(shape, np.float32)).astype(dtype)
+        made.stop_gradient = not trained
+        return made
+
+    with paddle.enable_grad():
+        arguments = example(tensor)
+        results, given = [form(*arguments)], [a for a in arguments if isinstance(a, paddle.Tensor)]
+        if trained := [argument for argument in given if not argument.stop_gradient]:
+            (results[0] * tensor(*results[0].shape, trained=False)).sum().backward()
+            results += [argument.grad for argument in trained]
+    # The arguments count too, since some operators work in place.
+    return [result.astype("float32").numpy() for result in (*results, *given)]

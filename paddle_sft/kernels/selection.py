@@ -7,14 +7,27 @@ from functools import cache
 from paddle_sft.kernels import compiled
 from paddle_sft.kernels.adamw import adamw_step
 from paddle_sft.kernels.attention import attend
+from paddle_sft.kernels.bfloat16 import bfloat16_product, cpu_has_bfloat16
+from paddle_sft.kernels.cached_attention import attend_cached
 from paddle_sft.kernels.norm import rms_norm
+from paddle_sft.kernels.product import few_rows_product
 from paddle_sft.kernels.rotation import rotate
 from paddle_sft.kernels.softmax import exponentiate_rows, row_argmax
 from paddle_sft.kernels.swiglu import swiglu
 
 logger = logging.getLogger(__name__)
 
-OPERATORS = (rms_norm, swiglu, rotate, attend, row_argmax, exponentiate_rows, adamw_step)
+OPERATORS = (
+    rms_norm,
+    swiglu,
+    rotate,
+    attend,
+    row_argmax,
+    exponentiate_rows,
+    adamw_step,
+    few_rows_product,
+    attend_cached,
+)
 
 
 @cache
@@ -41,3 +54,12 @@ def choose_operators(device: str, dtype: str) -> str:
             else:
                 names.append(operator.name)
     return f"{'compiled' if device == 'cpu' else 'fused'} {', '.join(dict.fromkeys(names))}" if names else "portable"
+
+
+def why_no_bfloat16_on_cpu() -> str | None:
+    if not cpu_has_bfloat16():
+        return "this CPU has no bfloat16 instructions"
+    if os.environ.get("PADDLE_SFT_PORTABLE"):
+        return "PADDLE_SFT_PORTABLE is set"
+    problem = bfloat16_product.try_form("cpu", "float32")
+    return problem and f"oneDNN's bfloat16 product fails its check: {problem}"

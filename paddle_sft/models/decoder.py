@@ -25,9 +25,11 @@ from paddle_sft.models.neftune import with_noise
 from paddle_sft.models.origin import fingerprint_of
 from paddle_sft.models.packed_files import make_room_for_integers
 from paddle_sft.models.parameters import check_fit, dtype_name, load_weights, whole_weights
+from paddle_sft.models.products import set_products
 from paddle_sft.models.rotary import rotary_angles
 from paddle_sft.models.splitting import check_splits
 from paddle_sft.models.tensor_files import TensorFiles
+from paddle_sft.parallel.device import device_kind
 from paddle_sft.parallel.pipeline import layers_of_stage
 from paddle_sft.parallel.sharding import SlicedModel
 from paddle_sft.parallel.tensor import Vocabulary
@@ -57,7 +59,9 @@ class _Body(nn.Layer):
         super().__init__()
         stage = topology.pipeline
         if stage.is_first or (stage.is_last and architecture.tied_embeddings):
-            self.embed_tokens = vocabulary.embedding(architecture.hidden_size)
+            # Its rows' gradients are then added into the head's, with no second table. Ranks need dense ones.
+            sparse = architecture.tied_embeddings and topology.world.size == 1 and device_kind() == "cpu"
+            self.embed_tokens = vocabulary.embedding(architecture.hidden_size, sparse)
         if architecture.has_timestep:
             self.timestep_embed = Timestep(architecture.hidden_size)
         indices = layers_of_stage(len(architecture.windows), stage)
@@ -247,6 +251,7 @@ class Decoder(PretrainedModel):
             model = cls(source.architecture if source else architecture, topology)
             if source and source.adapter:
                 model.adapter = Adapter(model, source.adapter, source.base, source.trains_base)
+        set_products(model)
         if topology.degrees.sharding_stage == 3:
             # Past Layer's own setter, which would make the wrapper a child of the model that it wraps.
             object.__setattr__(model, "sliced", SlicedModel(model, topology))

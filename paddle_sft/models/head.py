@@ -1,12 +1,15 @@
 """The output head. For a loss, logits exist only a chunk of positions at a time."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import paddle
 from paddle import nn
 from paddle.autograd import PyLayer
 
+from paddle_sft.kernels.product import multiply
 from paddle_sft.kernels.softmax import exponentiate_rows, row_argmax
 from paddle_sft.models.shapes import LOGITS_PER_CHUNK
 from paddle_sft.parallel.group import Group
@@ -19,6 +22,7 @@ class Head(nn.Layer):
         self.weight, self.vocabulary = weight, vocabulary
         # `tensor_parallel_output`: ranks exchange a few numbers a position, in place of the logits.
         self.keeps_logits_split = True
+        self.in_bfloat16 = False
 
     def forward(
         self, hidden: paddle.Tensor, targets: paddle.Tensor | None = None
@@ -27,11 +31,13 @@ class Head(nn.Layer):
         vocabulary = self.vocabulary
         # An adapter may bring its own rows for some tokens.
         weight = self.token_adapter(self.weight) if hasattr(self, "token_adapter") else self.weight
+        product = partial(multiply, in_bfloat16=self.in_bfloat16)
         if targets is None:
-            logits = vocabulary.gather(paddle.matmul(hidden, weight, transpose_y=True).astype("float32"))
+            logits = (paddle.matmul if paddle.is_grad_enabled() else product)(hidden, weight, False, True)
+            logits = vocabulary.gather(logits.astype("float32"))
             return logits if logits.shape[1] == vocabulary.size else logits[:, : vocabulary.size].contiguous()
         columns = _Columns(vocabulary, self.keeps_logits_split)
-        return _CrossEntropy.apply(used_in_parts(hidden, vocabulary.group), weight, targets, columns)
+        return _CrossEntropy.apply(used_in_parts(hidden, vocabulary.group), weight, targets, columns, product)
 
 
 @dataclass(frozen=True)
@@ -72,13 +78,18 @@ class _CrossEntropy(PyLayer):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: paddle.Tensor, weight: paddle.Tensor, targets: paddle.Tensor, columns: _Columns
+        ctx: Any,
+        hidden: paddle.Tensor,
+        weight: paddle.Tensor,
+        targets: paddle.Tensor,
+        columns: _Columns,
+        product: Callable[..., paddle.Tensor],
     ) -> tuple[paddle.Tensor, paddle.Tensor]:
         rows_per_chunk = max(1, LOGITS_PER_CHUNK // columns.count)
         ctx.chunks = [slice(start, start + rows_per_chunk) for start in range(0, len(targets), rows_per_chunk)]
         ctx.peaks, ctx.totals, losses, predictions = [], [], [], []
         for chunk in ctx.chunks:
-            logits = paddle.matmul(hidden[chunk], weight, transpose_y=True)
+            logits = product(hidden[chunk], weight, transpose_right=True)
             # Autocast, which chose this precision, is off in the backward pass.
             ctx.product_dtype = logits.dtype
             logits = columns.from_own_share(logits)
@@ -91,7 +102,7 @@ class _CrossEntropy(PyLayer):
             ctx.totals.append(total)
             losses.append(gap + total.log())
             predictions.append(best)
-        ctx.columns, ctx.trains_weight = columns, not weight.stop_gradient
+        ctx.columns, ctx.product, ctx.trains_weight = columns, product, not weight.stop_gradient
         ctx.save_for_backward(hidden, weight, targets)
         best = paddle.concat(predictions)
         ctx.mark_non_differentiable(best)
@@ -99,14 +110,14 @@ class _CrossEntropy(PyLayer):
 
     @staticmethod
     def backward(ctx: Any, loss_grad: paddle.Tensor, _: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
-        (hidden, weight, targets), columns = ctx.saved_tensor(), ctx.columns
+        (hidden, weight, targets), columns, product = ctx.saved_tensor(), ctx.columns, ctx.product
         inputs, matrix = hidden.astype(ctx.product_dtype), weight.astype(ctx.product_dtype)
         # The last chunk's exponentials are still there. In most passes it is the only chunk.
         exponentials, ctx.last_exponentials = ctx.last_exponentials, None
         hidden_grads, weight_grad = [], None
         for chunk, peak, total in reversed(list(zip(ctx.chunks, ctx.peaks, ctx.totals, strict=True))):
             if exponentials is None:
-                exponentials = columns.from_own_share(paddle.matmul(inputs[chunk], matrix, transpose_y=True))
+                exponentials = columns.from_own_share(product(inputs[chunk], matrix, transpose_right=True))
                 exponentiate_rows(exponentials, peak)
             # (softmax - one-hot) * total, in place.
             column, is_here = columns.locate(targets[chunk])
@@ -117,9 +128,9 @@ class _CrossEntropy(PyLayer):
             if ctx.product_dtype != paddle.float32:
                 exponentials, factors = exponentials.multiply_(factors), 1.0
             logits_grad, exponentials = columns.own_share(exponentials).astype(ctx.product_dtype), None
-            hidden_grads.append(paddle.matmul(logits_grad, matrix) * factors)
+            hidden_grads.append(product(logits_grad, matrix) * factors)
             if ctx.trains_weight:
-                part = paddle.matmul(logits_grad, inputs[chunk] * factors, transpose_x=True).astype("float32")
+                part = product(logits_grad, inputs[chunk] * factors, transpose_left=True).astype("float32")
                 weight_grad = part if weight_grad is None else weight_grad.add_(part)
         hidden_grad = paddle.concat(hidden_grads[::-1]).astype(hidden.dtype)
         return hidden_grad, None if weight_grad is None else weight_grad.astype(weight.dtype), None

@@ -16,7 +16,8 @@ class SharedPrefixes:
     """A causal `Layout` for `ids`, the tokens that are left. Only attention sees each row whole."""
 
     def __init__(self, rows: Sequence[np.ndarray]) -> None:
-        self._whole = Segments([len(row) for row in rows])
+        self.lengths = [len(row) for row in rows]
+        self._whole = Segments(self.lengths)
         # `slots` gives each token of the rows its place among `ids`.
         kept, self.slots = np.unique(_first_occurrences(rows), return_inverse=True)
         if len(kept) > (1 - _WORTH_SHARING) * len(self.slots):

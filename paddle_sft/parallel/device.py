@@ -28,7 +28,8 @@ def device_kind() -> str:
 
 
 def compute_dtype(config: SFTConfig) -> str:
-    if not (config.bf16 or config.fp16):
+    """That of tensors. On a CPU, `bf16` concerns only the insides of products."""
+    if not (config.fp16 or (config.bf16 and device_kind() != "cpu")):
         return "float32"
     return _working_dtype(paddle.get_device(), "bfloat16" if config.bf16 else "float16")
 

@@ -20,8 +20,17 @@ from paddle_sft.parallel.group import Group
 ZEROS = nn.initializer.Constant(0.0)
 
 
+class _Linear(nn.Linear):
+    """As in fleet's layers, the product is an attribute that can be replaced."""
+
+    linear = staticmethod(nn.functional.linear)
+
+    def forward(self, hidden: paddle.Tensor) -> paddle.Tensor:
+        return self.linear(hidden, self.weight, self.bias)
+
+
 def whole_linear(inputs: int, outputs: int, bias: bool) -> nn.Layer:
-    return nn.Linear(inputs, outputs, weight_attr=ZEROS, bias_attr=None if bias else False)
+    return _Linear(inputs, outputs, weight_attr=ZEROS, bias_attr=None if bias else False)
 
 
 def linear_split_by_outputs(inputs: int, outputs: int, bias: bool, group: Group) -> nn.Layer:
@@ -64,9 +73,9 @@ class Vocabulary:
     def start(self) -> int:
         return self.group.rank * self.width
 
-    def embedding(self, hidden_size: int) -> nn.Layer:
+    def embedding(self, hidden_size: int, sparse: bool = False) -> nn.Layer:
         if self.group.size == 1:
-            return nn.Embedding(self.size, hidden_size, weight_attr=ZEROS)
+            return nn.Embedding(self.size, hidden_size, weight_attr=ZEROS, sparse=sparse)
         return VocabParallelEmbedding(self.width * self.group.size, hidden_size, ZEROS, mp_group=self.group.handle)
 
     def without_padding(self, logits: paddle.Tensor) -> paddle.Tensor:

@@ -40,6 +40,7 @@ from paddle_sft.training.loading import check_loaded_for
 from paddle_sft.training.meter import Meter, Sums
 from paddle_sft.training.non_finite import StepRows
 from paddle_sft.training.out_of_memory import explaining_lack_of_memory
+from paddle_sft.training.precision import use_bfloat16_if_asked
 from paddle_sft.training.results import Baseline, prefixed_metrics
 from paddle_sft.training.run_folder import output_folder
 from paddle_sft.training.step_plan import MicroBatch, Pass
@@ -85,6 +86,7 @@ class DecoderTrainer(CheckpointingTrainer, CalibratingTrainer):
             model.model.timestep_embed.weight.optimize_attr["learning_rate"] = (
                 config.timestep_embed_lr / config.learning_rate
             )
+        use_bfloat16_if_asked(model, config)
         model.enable_recompute, model.neftune_alpha = config.recompute, config.neftune_alpha
         if topology.pipeline.is_last:
             model.lm_head.keeps_logits_split = config.tensor_parallel_output

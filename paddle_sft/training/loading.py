@@ -13,6 +13,7 @@ from paddle_sft.models.decoder import Decoder
 from paddle_sft.parallel.device import compute_dtype, device_kind
 from paddle_sft.parallel.topology import join_ranks
 from paddle_sft.training.description import model_source, trains_base
+from paddle_sft.training.precision import use_bfloat16_if_asked
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ def load_model(
     """The model and the tokenizer of a Hugging Face id or folder, or of an adapter together with its base.
 
     Settings come from `config`, from keywords such as `device="cpu"`, `lora=True` or `lora_path=...`, or both. Weights
-    are float32, unless `bf16` or `fp16` is set together with `fp16_opt_level="O2"` or `do_train=False`.
+    are float32, unless on a GPU `bf16` or `fp16` is set together with `fp16_opt_level="O2"` or `do_train=False`.
     Under a launch each rank gets its own part, so pass the config that the trainer will get.
     """
     config = config_from(config, {**settings, "model_name_or_path": model_name_or_path})
@@ -43,6 +44,7 @@ def _load(config: SFTConfig) -> tuple[Decoder, Tokenizer]:
     if config.do_train and config.fp16_opt_level == "O1":
         dtype = "float32"
     model = Decoder.from_pretrained(source.base, dtype, topology, source)
+    use_bfloat16_if_asked(model, config)
     model.loaded_with = {name: getattr(config, name) for name in _LOADING_KEYS}
     if model.adapter and config.do_train:
         model.adapter.set_rate_of_b(config.lora_plus_scale)

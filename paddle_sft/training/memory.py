@@ -45,7 +45,8 @@ def estimate_memory(
     # The head's gradient waits for the embedding's, and both are whole tables.
     passing = 4 * (logits + (2 * table if base else 0))
     activations = (
-        tokens * _values_of_token(architecture, config, degrees) * (2 if is_16_bit else 4) + passing / degrees.tensor
+        tokens * _values_of_token(architecture, config, degrees, on_cpu) * (2 if is_16_bit else 4)
+        + passing / degrees.tensor
     )
 
     def share(total: float, sharded_from: int) -> int:
@@ -71,16 +72,16 @@ def _largest_pass(dataset: PackedDataset, config: SFTConfig, on_cpu: bool) -> tu
     return round(tokens), round(tokens * stat["trained_tokens"] / stat["tokens"])
 
 
-def _values_of_token(architecture: Architecture, config: SFTConfig, degrees: Degrees) -> float:
+def _values_of_token(architecture: Architecture, config: SFTConfig, degrees: Degrees, on_cpu: bool) -> float:
     """What the backward pass needs of each token. A pipeline's first stage holds a pass for every stage."""
     hidden, layers = architecture.hidden_size, len(architecture.windows)
     attention = (
         2 * (architecture.heads + architecture.kv_heads) * architecture.head_dim * (1 + architecture.qk_norm / 2)
     )
     experts = architecture.experts_per_token
-    layer = (4 + 3 * experts) * hidden + (
-        attention + 3 * architecture.intermediate_size * (experts or 1)
-    ) / degrees.tensor
+    # A CPU computes the gate's output again.
+    inner = (2 if on_cpu else 3) * architecture.intermediate_size * (experts or 1)
+    layer = (4 + 3 * experts) * hidden + (attention + inner) / degrees.tensor
     return layers * hidden + 2 * layer if config.recompute else (layers + 1) * layer
 
 

@@ -31,6 +31,7 @@ from paddle_sft.quantization.quantizer import Outcome, first_block_inputs, quant
 from paddle_sft.quantization.recipe import Recipe
 from paddle_sft.training.calibration_data import QuantizationData
 from paddle_sft.training.loading import load_model
+from paddle_sft.training.precision import use_bfloat16_if_asked
 from paddle_sft.training.trainer import SFTTrainer
 
 logger = logging.getLogger(__name__)
@@ -68,6 +69,7 @@ class QuantizationRun:
                 outcome, calibration, seconds = self._quantize(plan, folder / ".candidate", is_first=not attempts)
                 gc.collect()
                 model = Decoder.from_pretrained(folder / ".candidate", compute_dtype(self.config), self.topology)
+                use_bfloat16_if_asked(model, self.config)
                 size = sum(file.stat().st_size for file in (folder / ".candidate").glob("*.safetensors"))
                 attempts.append(Attempt(plan, outcome, self._measure(model, "quantized"), size, seconds))
                 rise = attempts[-1].measured.metrics()["loss"] - before.metrics()["loss"]

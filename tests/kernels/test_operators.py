@@ -1,26 +1,24 @@
 """The compiled operators against the portable ones, on seeded shapes, and what happens without them."""
 
 import logging
-import platform
-import shutil
-import sys
 
 import numpy as np
 import paddle
 import pytest
 
+from paddle_sft import generate, load_model
 from paddle_sft.kernels import attention, selection
 from paddle_sft.kernels.operator import Operator
 from paddle_sft.kernels.rotation import Angles, rotate
 from paddle_sft.kernels.softmax import exponentiate_rows, row_argmax
 from paddle_sft.kernels.swiglu import swiglu
+from paddle_sft.models.compiled_decoding import CompiledDecoding, can_decode_compiled
+from paddle_sft.models.kv_cache import KVCache
+from paddle_sft.models.shared_prefixes import SharedPrefixes
 from tests.support import toys
-from tests.support.running import flags, logged, make_trainer, run_python
+from tests.support.running import flags, logged, make_trainer, needs_compiled_operators, run_python
 
-pytestmark = pytest.mark.skipif(
-    not (shutil.which("cc") and sys.platform == "linux" and platform.machine() == "x86_64"),
-    reason="the compiled operators need x86 Linux and a C compiler",
-)
+pytestmark = needs_compiled_operators
 
 
 def assert_forms_agree(operator, example):
@@ -55,6 +53,55 @@ def test_the_others_on_shapes_that_take_one_thread_and_several(rows):
     assert_forms_agree(row_argmax, lambda tensor: [tensor(rows, 1001, trained=False).round()])
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_products_of_few_rows_on_random_shapes(seed):
+    random = np.random.default_rng(seed)
+    rows, (inputs, outputs) = [1, 4, 5][seed % 3], random.choice([1, 3, 8, 203, 410], 2)
+    weight = (outputs, inputs) if seed % 2 else (inputs, outputs)
+    assert_forms_agree(
+        selection.few_rows_product,
+        lambda tensor: (tensor(rows, inputs, trained=False), tensor(*weight, trained=False), bool(seed % 2)),
+    )
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+        {"model_type": "mistral", "sliding_window": 7, "head_dim": 6, "num_key_value_heads": 1},
+        {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
+        {"model_type": "qwen3", "head_dim": 16},
+    ],
+    ids=["llama", "mistral", "qwen2", "qwen3"],
+)
+def test_compiled_and_portable_decoding_give_the_logits_of_a_pass_without_a_cache(tmp_path, monkeypatch, model):
+    decoder, _ = load_model(toys.write_model(tmp_path, architectures=None, **model))
+    random = np.random.default_rng(0)
+    rows = [np.append([5, 6, 7], random.integers(5, 60, length)) for length in (40, 41, 60, 45, 40, 52)]
+    expected = [decoder(paddle.to_tensor(row)).numpy()[-40:] for row in rows]
+    assert can_decode_compiled(decoder)
+    compiled = CompiledDecoding(decoder)
+    monkeypatch.setattr(selection.attend_cached, "_approved", {})
+    for step in (compiled, decoder):
+        prompts, active = SharedPrefixes([row[:-40] for row in rows]), list(range(len(rows)))
+        with decoder.evaluating():
+            decoder(paddle.to_tensor(prompts.ids), cache := KVCache(prompts))
+            for number in range(40):
+                cache.advance(kept := list(range(number % 9 == 8, len(active))))
+                active = [active[slot] for slot in kept]
+                logits = step(paddle.to_tensor([rows[row][number - 40] for row in active]), cache)
+                np.testing.assert_allclose(logits, [expected[row][number] for row in active], atol=1e-5)
+
+
+def test_generation_runs_a_users_hooks(llama):
+    model, tokenizer = load_model(llama)
+    plain = generate(model, tokenizer, ["w5"], max_new_tokens=6)
+    calls = []
+    model.model.layers["1"].mlp.register_forward_post_hook(lambda *_: calls.append(1))
+    assert generate(model, tokenizer, ["w5"], max_new_tokens=6) == plain
+    assert len(calls) == 6
+
+
 def test_the_exponential_is_exact_over_its_range_and_keeps_what_is_not_finite():
     values = np.append(np.linspace(-86, 0, 5000), [-np.inf, -200]).astype(np.float32)[None]
     tensor, broken = paddle.to_tensor(values), paddle.to_tensor([[0, np.nan]], "float32")
@@ -70,7 +117,7 @@ def test_a_form_that_fails_or_differs_is_dropped_with_a_message(monkeypatch, cap
         return swiglu.portable(gate, up.detach()) + 0 * up
 
     forms = {"crashing": lambda gate, up: 1 / 0, "wrong": lambda gate, up: gate * up, "half wrong": wrong_gradient}
-    operators = [Operator(name, swiglu.portable, swiglu._example, cpu=form) for name, form in forms.items()]
+    operators = [Operator(name, swiglu.portable, *swiglu._examples, cpu=form) for name, form in forms.items()]
     monkeypatch.setattr(selection, "OPERATORS", operators)
     with caplog.at_level(logging.WARNING):
         assert selection.choose_operators.__wrapped__("cpu", "float32").endswith("portable")

@@ -2,12 +2,20 @@
 
 import json
 import os
+import platform
+import shutil
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
+needs_compiled_operators = pytest.mark.skipif(
+    not (shutil.which("cc") and sys.platform == "linux" and platform.machine() == "x86_64"),
+    reason="the compiled operators need x86 Linux and a C compiler",
+)
 
 
 def flags(**settings):

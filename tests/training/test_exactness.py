@@ -90,7 +90,9 @@ def rows_that_start_alike(seed):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_tokens_that_rows_start_with_are_computed_once_and_change_nothing(tmp_path, seed):
-    folder = write_model(tmp_path, model_type="mistral", sliding_window=5, tie_word_embeddings=bool(seed % 2))
+    folder = write_model(
+        tmp_path, model_type="mistral", architectures=None, sliding_window=5, tie_word_embeddings=bool(seed % 2)
+    )
     ids = rows_that_start_alike(seed)
     trainer = make_trainer(
         folder, [{"input_ids": row} for row in ids], per_device_train_batch_size=9, recompute=seed > 1

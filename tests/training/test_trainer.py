@@ -45,13 +45,10 @@ def test_the_logged_rate_is_the_one_that_the_step_used(llama, settings, factors)
     assert logged(trainer.state.log_history, "learning_rate") == pytest.approx([1e-2 * factor for factor in factors])
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_16_bit_training_falls_back_to_float32_with_a_message(llama, tmp_path, caplog, precision):
+def test_float16_training_falls_back_to_float32_with_a_message(llama, tmp_path, caplog):
     # The message comes once in a process.
     device._working_dtype.cache_clear()
-    trainer = make_trainer(
-        llama, ROWS, output_dir=tmp_path / "low", device="cpu", fp16_opt_level="O2", **{precision: True}
-    )
+    trainer = make_trainer(llama, ROWS, output_dir=tmp_path / "low", device="cpu", fp16_opt_level="O2", fp16=True)
     trainer.train()
     assert "computing in float32" in caplog.text
     make_trainer(llama, ROWS, output_dir=tmp_path / "full").train()

@@ -1,5 +1,6 @@
 """The settings of a run with a stock model, from either kind of `args`."""
 
+import logging
 from typing import Any
 
 from paddle.distributed import get_world_size
@@ -12,6 +13,8 @@ from paddle_sft.config.settings import SettingError, SFTConfig, config_from
 from paddle_sft.parallel.cpu_backend import adapt_fleet_to_cpu
 from paddle_sft.parallel.device import device_kind, select_device
 from paddle_sft.training.arguments import training_arguments
+
+logger = logging.getLogger(__name__)
 
 # The step plan has these, and a stock model's loop does not.
 _PLAN_KEYS = {"no_shuffle", "group_by_length", "lazy", "validation_split", "copy_question"}
@@ -28,6 +31,8 @@ def stock_settings(args: SFTConfig | TrainingArguments | None, data_args: Any) -
     for name in config.model_dump(exclude_defaults=True).keys() - taken:
         raise SettingError(name, "works only with a model from paddle_sft.load_model; use that, or remove the key")
     select_device(config)
+    if config.bf16 and device_kind() == "cpu":
+        logger.warning("bf16: on a CPU it needs a model from paddle_sft.load_model; computing in float32")
     if get_world_size() > 1 and device_kind() == "cpu":
         adapt_fleet_to_cpu()
     arguments = training_arguments(config, degrees_for(config, get_world_size()))

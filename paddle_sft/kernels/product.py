@@ -1,0 +1,82 @@
+"""The products of the linear layers and the head. Off a CPU they are Paddle's own."""
+
+from typing import Any
+
+import paddle
+import paddle.nn.functional as F
+from paddle.autograd import PyLayer
+
+from paddle_sft.kernels.bfloat16 import bfloat16_product
+from paddle_sft.kernels.compiled import call
+from paddle_sft.kernels.operator import Operator
+
+# Up to here, reading the weights takes the time, and rounding them first would only add to it.
+FEW_ROWS = 32
+
+
+def _compiled_few_rows(rows: paddle.Tensor, weight: paddle.Tensor, transposed: bool) -> paddle.Tensor:
+    (count, inputs), (weight_inputs, outputs) = rows.shape, weight.shape[:: -1 if transposed else 1]
+    if inputs != weight_inputs or weight.dtype != rows.dtype:
+        raise ValueError(f"cannot multiply {rows.dtype} {rows.shape} by {weight.dtype} {weight.shape}")
+    output, name = paddle.empty([count, outputs], rows.dtype), "few_rows_transposed" if transposed else "few_rows"
+    if call(name, rows.contiguous(), weight.contiguous(), output, count, inputs, outputs):
+        raise MemoryError
+    return output
+
+
+few_rows_product = Operator(
+    "products of few rows",
+    lambda rows, weight, transposed: paddle.matmul(rows, weight, transpose_y=transposed),
+    lambda tensor: (tensor(3, 43, trained=False), tensor(43, 71, trained=False), False),
+    lambda tensor: (tensor(3, 43, trained=False), tensor(71, 43, trained=False), True),
+    cpu=_compiled_few_rows,
+)
+
+
+def multiply(
+    left: paddle.Tensor,
+    right: paddle.Tensor,
+    transpose_left: bool = False,
+    transpose_right: bool = False,
+    in_bfloat16: bool = False,
+) -> paddle.Tensor:
+    """Of two matrices, with no gradient. `in_bfloat16` is for a CPU."""
+    if not transpose_left and left.shape[0] <= FEW_ROWS:
+        return few_rows_product(left, right, transpose_right)
+    return (bfloat16_product if in_bfloat16 else paddle.matmul)(left, right, transpose_left, transpose_right)
+
+
+def linear(
+    hidden: paddle.Tensor,
+    weight: paddle.Tensor,
+    bias: paddle.Tensor | None = None,
+    name: str | None = None,
+    in_bfloat16: bool = False,
+) -> paddle.Tensor:
+    """In the place of `F.linear`. A `hidden` with a `recipe` is not kept for the backward pass, but made again."""
+    if not hidden.place.is_cpu_place() or hidden.ndim != 2:
+        return F.linear(hidden, weight, bias, name)
+    if not paddle.is_grad_enabled():
+        output = multiply(hidden, weight, in_bfloat16=in_bfloat16)
+    elif in_bfloat16 or hasattr(hidden, "recipe"):
+        output = _Linear.apply(hidden, weight, in_bfloat16)
+    else:
+        output = paddle.matmul(hidden, weight)
+    return output if bias is None else output + bias
+
+
+class _Linear(PyLayer):
+    @staticmethod
+    def forward(ctx: Any, hidden: paddle.Tensor, weight: paddle.Tensor, in_bfloat16: bool) -> paddle.Tensor:
+        ctx.trains_hidden, ctx.in_bfloat16 = not hidden.stop_gradient, in_bfloat16
+        ctx.make_hidden, *ingredients = getattr(hidden, "recipe", (lambda kept: kept, hidden))
+        ctx.save_for_backward(weight, *([] if weight.stop_gradient else ingredients))
+        return multiply(hidden, weight, in_bfloat16=in_bfloat16)
+
+    @staticmethod
+    def backward(ctx: Any, grad: paddle.Tensor) -> tuple[paddle.Tensor | None, paddle.Tensor | None]:
+        weight, *ingredients = ctx.saved_tensor()
+        return (
+            multiply(grad, weight, False, True, ctx.in_bfloat16) if ctx.trains_hidden else None,
+            multiply(ctx.make_hidden(*ingredients), grad, True, False, ctx.in_bfloat16) if ingredients else None,
+        )
