@@ -75,9 +75,9 @@ class RowEncoder:
         self._bos, self._vocabulary = tokenizer.encode(tokenizer.text_prefix), len(tokenizer)
 
     def __call__(self, chunk: Chunk) -> Outcome:
-        outcome = Outcome(len(chunk.rows))
+        outcome, nothing = Outcome(len(chunk.rows)), np.empty(0)
         for index, row in enumerate(chunk.rows, chunk.first):
-            self._add(outcome, row, Example(np.empty(0), np.empty(0), row.file, row.line, chunk.source, index))
+            self._add(outcome, row, Example(nothing, nothing, row.file, row.line, chunk.source, index))
         return outcome
 
     def _add(self, outcome: Outcome, row: Row, origin: Example) -> None:
@@ -136,18 +136,18 @@ class RowEncoder:
                     "tokenize the data with this model's tokenizer"
                 )
         elif isinstance(content, str):
-            ids = np.array(self._tokenizer.encode(self._tokenizer.render_text(content)), np.int32)
+            ids, _ = self._tokenizer.locate_tokens(self._tokenizer.render_text(content))
             trained = np.ones(len(ids), bool)
         else:
             chat, notices = self._tokenizer.prepare_chat(content)
             text, spans = self._render(chat, notices)
-            listed, offsets = self._tokenizer.encode_chat(text)
-            ids, trained = np.array(listed, np.int32), masks.touching(offsets, spans)
+            ids, offsets = self._tokenizer.encode_chat(text)
+            trained = masks.touching(offsets, spans)
             if self._trains_prompts and any(message.muted for message in chat.messages):
                 inverse = chat.with_messages([replace(message, trained=message.muted) for message in chat.messages])
                 muted = masks.touching(offsets, self._render(inverse, [])[1])
         example = Example(ids, trained, origin.file, origin.line, origin.source, origin.row)
-        if not trained.any():
+        if not np.count_nonzero(trained):
             raise InputError("the row has no token to train on; remove it")
         return _Encoded(example, np.zeros(len(ids), bool) if muted is None else muted, notices)
 

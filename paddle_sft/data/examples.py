@@ -1,6 +1,7 @@
 """`Example`: token ids with a mask of the trained ones."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +25,10 @@ class Example:
 
     def __post_init__(self) -> None:
         self.trained[:1] = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Workers send every example, and a frozen dataclass's own way takes several times as long."""
+        return Example, (self.ids, self.trained, self.file, self.line, self.source, self.row, self.copied, self.padding)
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -10,6 +10,8 @@ FIRST_ONLY_NOTICE = "have later answers, which the tulu template leaves out; is_
 
 def exchanges_of(chat: Conversation, config: SFTConfig, is_tulu: bool) -> tuple[list[Conversation], list[str]]:
     """Also gives a notice if an answer is left out."""
+    if not (is_tulu or config.is_tulu_pair or config.is_tulu_multiturn or config.is_tulu_sliding_window_multiturn):
+        return [chat], []
     system = chat.messages[:1] if chat.messages[0].role == "system" else []
     answers = chat.answer_indices()
     # An exchange starts after the answer before it, whether that is trained or not.
@@ -22,10 +24,8 @@ def exchanges_of(chat: Conversation, config: SFTConfig, is_tulu: bool) -> tuple[
         spans = [(starts[0], end) for end in answers]
     elif config.is_tulu_sliding_window_multiturn:
         spans = [(start, end) for start in starts for end in answers if start <= end]
-    elif is_tulu:
-        spans, notices = [(starts[0], answers[0])], [FIRST_ONLY_NOTICE] * (len(answers) > 1)
     else:
-        return [chat], []
+        spans, notices = [(starts[0], answers[0])], [FIRST_ONLY_NOTICE] * (len(answers) > 1)
 
     def part(start: int, end: int) -> Conversation:
         history = [replace(message, trained=False) for message in chat.messages[start:end]]

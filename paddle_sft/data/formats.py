@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from paddle_sft.config.settings import SFTConfig
@@ -36,23 +36,25 @@ def field_sets(config: SFTConfig) -> list[tuple[str, ...]]:
 
 
 def _parser_for(row: Fields) -> Parser:
-    filled = {name for name, value in row.items() if value is not None}
-    # A row whose answer is empty must not pass for plain text. One with only a prompt is good to generate from.
-    tests: list[Callable[[tuple[str, ...]], bool]] = [
-        lambda names: names != ("text",) and filled.issuperset(names),
-        lambda names: names[0] in filled and all(name in row for name in names),
-        lambda names: names[0] in filled,
-        lambda names: all(name in row for name in names),
-    ]
-    for fits in tests:
-        for names, parser in _FORMATS:
-            if fits(names):
-                return parser
+    if parser := _parser_of(tuple(row), frozenset(name for name, value in row.items() if value is not None)):
+        return parser
     known = ", ".join("/".join(names) for names, _ in _FORMATS)
     raise InputError(
         f"the fields {row.names()} fit no known format ({known}); "
         "name yours with prompt_field and response_field, or with text_field"
     )
+
+
+@lru_cache(maxsize=64)
+def _parser_of(present: tuple[str, ...], filled: frozenset[str]) -> Parser | None:
+    # A row whose answer is empty must not pass for plain text. One with only a prompt is good to generate from.
+    tests: list[Callable[[tuple[str, ...]], bool]] = [
+        lambda names: names != ("text",) and filled.issuperset(names),
+        lambda names: names[0] in filled and all(name in present for name in names),
+        lambda names: names[0] in filled,
+        lambda names: all(name in present for name in names),
+    ]
+    return next((parser for fits in tests for names, parser in _FORMATS if fits(names)), None)
 
 
 def _plain_text(name: str, row: Fields) -> str:

@@ -1,10 +1,8 @@
 """The loss-mask keys: which part of a conversation, of an answer and of the tokens is trained."""
 
 import re
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 from dataclasses import replace
-from operator import itemgetter
 
 import numpy as np
 
@@ -50,11 +48,11 @@ def solution_spans(text: str, answer: Answer, pattern: str | None) -> list[Span]
     return [(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True) if start < end]
 
 
-def touching(offsets: list[Span], spans: Iterable[Span]) -> np.ndarray:
+def touching(offsets: np.ndarray, spans: Iterable[Span]) -> np.ndarray:
     """A token that holds any character of a span counts, even if it starts in the prompt."""
-    mask = np.zeros(len(offsets), bool)
+    mask, (starts, ends) = np.zeros(len(offsets), bool), np.ascontiguousarray(offsets.T)
     for start, end in spans:
-        mask[bisect_right(offsets, start, key=itemgetter(1)) : bisect_left(offsets, end, key=itemgetter(0))] = True
+        mask[ends.searchsorted(start, "right") : starts.searchsorted(end)] = True
     return mask
 
 

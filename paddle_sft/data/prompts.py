@@ -46,7 +46,7 @@ def encode_prompts(
         with blaming(row):
             # The keys that name a file's fields say nothing about a prompt that was typed.
             text, reference = _render(row, tokenizer, config if is_row else SFTConfig(), config.system)
-            ids, _ = tokenizer.encode_chat(text)
+            ids = tokenizer.encode_chat(text)[0].tolist()
             if not 0 < len(ids) < max_positions:
                 raise InputError(f"the prompt has {len(ids)} tokens; the model can continue 1 to {max_positions - 1}")
         encoded.append(Prompt(text.replace(LITERAL, ""), ids, reference, row.file, row.line))

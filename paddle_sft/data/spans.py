@@ -1,7 +1,7 @@
 """Finding the answers in a rendered conversation, by character offsets.
 
-The conversation is rendered again with marks in it. Marks are believed only if the text is otherwise the same, so
-nothing that a message says can move a span.
+Unless each answer can stand in only one place, the conversation is rendered again with marks in it. Marks are believed
+only if the text is otherwise the same, so nothing that a message says can move a span.
 """
 
 import re
@@ -17,6 +17,8 @@ from paddle_sft.data.template import END, START, ChatTemplate
 from paddle_sft.errors import InputError
 
 _PROBE = Conversation([Message("user", "Hi"), Message("assistant", "Hello", True)])
+# Searching takes quadratic time.
+_SEARCHED_MESSAGES = 16
 
 
 class Answer(NamedTuple):
@@ -37,7 +39,7 @@ class AnswerFinder:
         text = self._template.render(chat)
         if START in text or END in text:
             raise InputError("the row holds U+FDD0 or U+FDD1, which are not characters; remove them")
-        answers = self._by_blocks(text, chat) or self._by_marks(text, chat)
+        answers = self._by_blocks(text, chat) or self._by_search(text, chat) or self._by_marks(text, chat)
         answers = answers or [self._one_answer(text, chat, index) for index in chat.answer_indices()]
         if chat.messages[-1].trained and answers[-1].stop == answers[-1].end:
             # The template leaves the last answer open, and a model that never sees an end never stops.
@@ -94,8 +96,26 @@ class AnswerFinder:
     @cached_property
     def _header(self) -> str:
         prompt = _PROBE.with_messages(_PROBE.messages[:1])
-        asked, unasked = (self._template.render(prompt, for_generation=choice) for choice in (True, False))
+        try:
+            asked, unasked = (self._template.render(prompt, for_generation=choice) for choice in (True, False))
+        except InputError:
+            return ""
         return asked.removeprefix(unasked) if asked.startswith(unasked) else ""
+
+    def _by_search(self, text: str, chat: Conversation) -> list[Answer] | None:
+        """Where each answer is a whole turn of the text, stands nowhere else in it, and no other message holds it."""
+        if len(chat.messages) > _SEARCHED_MESSAGES:
+            return None
+        answers = []
+        for message in (message for message in chat.messages if message.trained):
+            content, start = message.content, text.find(message.content)
+            is_alone = text.rfind(content) == start and sum(content in other.content for other in chat.messages) == 1
+            if not (start > 0 and is_alone and _is_plain(message) and content == content.strip()):
+                return None
+            answers.append(answer := self._closed(text, start, start + len(content)))
+            if not (self._header and text.endswith(self._header, 0, start) and answer.stop < answer.end):
+                return None
+        return answers
 
     def _by_marks(self, text: str, chat: Conversation) -> list[Answer] | None:
         """All at once, where the template writes each answer as it is."""

@@ -10,6 +10,7 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from paddle_sft.data.conversation import Call, Conversation, Message
@@ -72,14 +73,25 @@ def _call_fields(call: Call) -> dict[str, Any]:
 
 @lru_cache(maxsize=16)
 def _compile(source: str) -> tuple[jinja2.Template, bool]:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlock]
-    )
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlock])
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise_exception
     tree = environment.parse(source)
     has_blocks = any(name.name == "_block_marks" for name in tree.find_all(nodes.Name))
-    return environment.from_string(tree), has_blocks
+    template = environment.from_string(tree)
+    # Each rendering copies them, and a ChainMap takes longer over that than most templates do over a chat.
+    template.globals = dict(template.globals)
+    return template, has_blocks
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Jinja gets to `message.role` by way of an exception, and checks `loop.first` against a list of types."""
+        if type(obj) is dict and attribute in obj and not hasattr(obj, attribute):
+            return obj[attribute]
+        if type(obj) is LoopContext and attribute in ("first", "last", "index", "index0"):
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
 
 
 class _GenerationBlock(Extension):

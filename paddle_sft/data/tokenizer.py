@@ -18,6 +18,7 @@ from paddle_sft.data.conversation import Conversation
 from paddle_sft.data.spans import AnswerFinder
 from paddle_sft.data.template import LITERAL, ChatTemplate, Span
 from paddle_sft.data.template_sources import chosen_source, prompt_format_source, source_in
+from paddle_sft.data.word_cache import Located, WordCache, can_cut_into_words, locate_tokens
 from paddle_sft.errors import InputError
 from paddle_sft.files import write_json, write_text
 
@@ -73,6 +74,10 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         return self._backend.encode(text, add_special_tokens=False).ids
 
+    def locate_tokens(self, text: str) -> Located:
+        """For the many rows of a data set."""
+        return self._words.locate_tokens(text) if self._words else locate_tokens(self._backend, text)
+
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return self._backend.decode([int(token) for token in ids], skip_special_tokens=skip_special_tokens)
 
@@ -80,10 +85,9 @@ class Tokenizer:
         encodings = self._backend.encode_batch(texts, add_special_tokens=False)
         return [(encoding.ids, encoding.offsets) for encoding in encodings]
 
-    def encode_chat(self, text: str) -> Encoded:
+    def encode_chat(self, text: str) -> Located:
         """For the text of a conversation from `prepare_chat`."""
-        encoding = (self._literal_backend if LITERAL in text else self._backend).encode(text, add_special_tokens=False)
-        return encoding.ids, encoding.offsets
+        return locate_tokens(self._literal_backend, text) if LITERAL in text else self.locate_tokens(text)
 
     def with_template(self, choice: str | None) -> "Tokenizer":
         """A copy that uses the template that a `chat_template` setting names."""
@@ -157,6 +161,10 @@ class Tokenizer:
         self.answers = AnswerFinder(self.template, self._tags, self.eos_token)
         protected = {token for token in (*self._specials, self.answers.end_of_turn) if len(token) > 1}
         self._special_text = re.compile("|".join(map(re.escape, sorted(protected, key=len, reverse=True))) or "(?!)")
+
+    @cached_property
+    def _words(self) -> WordCache | None:
+        return WordCache(self._backend) if can_cut_into_words(json.loads(self._backend.to_str())) else None
 
     @cached_property
     def _literal_backend(self) -> tokenizers.Tokenizer:

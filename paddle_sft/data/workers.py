@@ -4,6 +4,7 @@ The workers are fresh interpreters on pipes. `multiprocessing` would either fork
 script again. They end when their input does, so none outlives a killed run.
 """
 
+import gc
 import os
 import pickle
 import subprocess
@@ -17,22 +18,27 @@ from typing import Any
 from paddle_sft.data.encoding import Chunk, Outcome, RowEncoder
 from paddle_sft.errors import InputError
 
-# Starting a worker takes about as long as encoding this many chunks.
-_CHUNKS_BEFORE_WORKERS = 16
+# Fewer chunks than this are encoded sooner than workers would have started.
+_CHUNKS_WORTH_WORKERS = 16
 _USUAL_WORKERS = 4
 
 
 def encode_chunks(encoder: RowEncoder, chunks: Iterable[Chunk], workers: int | None) -> Iterator[Outcome]:
     waiting = iter(chunks)
     count = min(_USUAL_WORKERS, _usable_cores()) if workers is None else workers
-    yield from map(encoder, waiting if count <= 1 else islice(waiting, 1 if workers else _CHUNKS_BEFORE_WORKERS))
-    first_chunks = list(islice(waiting, count))
+    enough = max(count + 1, 0 if workers else _CHUNKS_WORTH_WORKERS)
+    ahead = list(islice(waiting, enough if count > 1 else 0))
+    if len(ahead) < (2 if workers else enough):
+        yield from map(encoder, chain(ahead, waiting))
+        return
     with ExitStack() as stack:
-        idle = [stack.enter_context(_Worker()) for _ in first_chunks]
+        idle = [stack.enter_context(_Worker()) for _ in ahead[1 : count + 1]]
+        # While they start.
+        yield encoder(ahead.pop(0))
         for worker in idle:
             worker.send(encoder)
         busy: deque[_Worker] = deque()
-        for chunk in chain(first_chunks, waiting):
+        for chunk in chain(ahead, waiting):
             outcome = None if idle else busy[0].receive()
             busy.append(idle.pop() if idle else busy.popleft())
             busy[-1].send(chunk)
@@ -88,13 +94,15 @@ class _Worker:
 def serve() -> None:
     with suppress(EOFError, pickle.UnpicklingError, BrokenPipeError, KeyboardInterrupt):
         encoder = pickle.load(sys.stdin.buffer)
+        # A chunk makes thousands of objects and next to no cycles.
+        gc.set_threshold(50_000)
         while True:
             outcome: Outcome | InputError
             try:
                 outcome = encoder(pickle.load(sys.stdin.buffer))
             except InputError as error:
                 outcome = error
-            pickle.dump(outcome, sys.stdout.buffer)
+            sys.stdout.buffer.write(pickle.dumps(outcome, pickle.HIGHEST_PROTOCOL))
             sys.stdout.buffer.flush()
     # At once, since a broken pipe would be reported again on the way out.
     os._exit(0)

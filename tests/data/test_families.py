@@ -7,6 +7,7 @@ import pytest
 
 from paddle_sft import InputError, PackedDataset, SFTConfig
 from paddle_sft.data.prompts import encode_prompts
+from paddle_sft.data.spans import AnswerFinder
 from paddle_sft.data.tokenizer import Tokenizer
 from tests.support import chats
 from tests.support.chats import CHATML, GEMMA, LLAMA2, LLAMA3, MISTRAL, QWEN3, chat, shown
@@ -61,6 +62,19 @@ def test_the_trained_text_is_exactly_the_answers_whatever_the_users_write(bpe, f
         ((whole, trained),) = shown([row], bpe, chat_template=template)
         assert trained == [answer + end for _, answer in rounds]
         assert all(question in whole for question in ["be brief", *(question for question, _ in rounds)])
+
+
+@pytest.mark.parametrize(
+    "template", [*(template for template, _ in FAMILIES.values()), "plain"], ids=[*FAMILIES, "plain"]
+)
+def test_searching_for_answers_finds_what_marks_do(bpe, template, monkeypatch):
+    random = np.random.default_rng(0)
+    pieces = ["a", "b", " ", "\n", "assistant", "model", "<think>\nx\n</think>\n\n", "</think>", "<|im_end|>", "</s>"]
+    contents = ["".join(random.choice(pieces, random.integers(4))) for _ in range(1200)]
+    rows = [{"messages": chat(*contents[i : i + 2 + i % 8 // 2])} for i in range(0, len(contents), 4)]
+    searched = shown(rows, bpe, chat_template=template, skip_bad_rows=True)
+    monkeypatch.setattr(AnswerFinder, "_by_search", lambda *_: None)
+    assert searched == shown(rows, bpe, chat_template=template, skip_bad_rows=True)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -3,12 +3,14 @@
 import json
 import tempfile
 from itertools import count
+from pathlib import Path
 
 import turns
 
-from paddle_sft import PackedDataset, SFTConfig, load_dataset
+from paddle_sft import PackedDataset, SFTConfig
 from paddle_sft.commands.main import main
 from paddle_sft.commands.process import start_paddle
+from paddle_sft.data.readers import FileRows
 from paddle_sft.training.description import describe_model
 
 
@@ -60,10 +62,14 @@ def perplexity(model, windows):
 
 
 def prepare(model, file):
-    _, tokenizer = describe_model(SFTConfig(model_name_or_path=model))
     while True:
+        # A new one, which remembers no words.
+        _, tokenizer = describe_model(SFTConfig(model_name_or_path=model))
+        turns.restart_clock()
         with tempfile.TemporaryDirectory() as cache:
-            stat = PackedDataset(load_dataset(file), tokenizer, max_length=2048, pack_cached_folder=cache).stat()
+            # As the commands read a file.
+            rows = FileRows([Path(file)], SFTConfig())
+            stat = PackedDataset(rows, tokenizer, max_length=2048, pack_cached_folder=cache).stat()
         turns.end_turn(stat["rows"], stat["tokens"])
 
 
