@@ -25,11 +25,14 @@ class ModelKeys(Keys):
     )
     save_format: Literal["huggingface", "paddlenlp"] = key("huggingface", "the layout of the final or merged model")
     max_tokens_per_pass: int | None = key(
-        None, "slice batches into passes of this many tokens, with the same result; unset: 768 on CPU, else 8192", gt=0
+        None,
+        "slice batches into passes of this many tokens, with the same result; "
+        "unset: 8192, but on a CPU 768 to train and 2048 to score",
+        gt=0,
     )
 
-    def pass_limit(self, on_cpu: bool) -> int:
-        return self.max_tokens_per_pass or (768 if on_cpu else 8192)
+    def pass_limit(self, on_cpu: bool, trains: bool = True) -> int:
+        return self.max_tokens_per_pass or ((768 if trains else 2048) if on_cpu else 8192)
 
     @model_validator(mode="after")
     def _one_precision(self) -> "ModelKeys":

@@ -85,10 +85,13 @@ class _CrossEntropy(PyLayer):
         columns: _Columns,
         product: Callable[..., paddle.Tensor],
     ) -> tuple[paddle.Tensor, paddle.Tensor]:
-        rows_per_chunk = max(1, LOGITS_PER_CHUNK // columns.count)
+        # With gradients, a pass of several chunks computes all but one twice. Without, smaller ones cost nothing.
+        rows_per_chunk = max(1, LOGITS_PER_CHUNK // columns.count // (3 if hidden.stop_gradient else 1))
         ctx.chunks = [slice(start, start + rows_per_chunk) for start in range(0, len(targets), rows_per_chunk)]
         ctx.peaks, ctx.totals, losses, predictions = [], [], [], []
         for chunk in ctx.chunks:
+            # Or two chunks would exist at once.
+            logits = None
             logits = product(hidden[chunk], weight, transpose_right=True)
             # Autocast, which chose this precision, is off in the backward pass.
             ctx.product_dtype = logits.dtype
@@ -97,11 +100,11 @@ class _CrossEntropy(PyLayer):
             column, is_here = columns.locate(targets[chunk])
             gap = paddle.where(is_here, peak - _pick(logits, column), paddle.zeros_like(peak))
             gap, total = columns.group.sum_(paddle.stack([gap, exponentiate_rows(logits, peak)])).unbind()
-            ctx.last_exponentials = logits
             ctx.peaks.append(peak)
             ctx.totals.append(total)
             losses.append(gap + total.log())
             predictions.append(best)
+        ctx.last_exponentials = logits
         ctx.columns, ctx.product, ctx.trains_weight = columns, product, not weight.stop_gradient
         ctx.save_for_backward(hidden, weight, targets)
         best = paddle.concat(predictions)

@@ -36,11 +36,12 @@ def compute_dtype(config: SFTConfig) -> str:
 
 def training_tokens_per_pass(config: SFTConfig) -> int:
     """A fused update leaves nowhere to add up the gradients of several passes."""
-    return sys.maxsize if config.fuses_update else tokens_per_pass(config)
+    return sys.maxsize if config.fuses_update else config.pass_limit(on_cpu=device_kind() == "cpu")
 
 
 def tokens_per_pass(config: SFTConfig) -> int:
-    return config.pass_limit(on_cpu=device_kind() == "cpu")
+    """Of a pass without gradients."""
+    return config.pass_limit(on_cpu=device_kind() == "cpu", trains=False)
 
 
 def can_multiply(dtype: str) -> bool:

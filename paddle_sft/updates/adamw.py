@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import paddle
-from paddle import nn
 
 from paddle_sft.config.settings import SFTConfig
 from paddle_sft.kernels.adamw import AdamWNumbers, adamw_step
 from paddle_sft.models.decoder import Decoder
 from paddle_sft.models.parameters import StoredParameter, stored_parameters, whole_tensors
 from paddle_sft.models.tensor_files import TensorFiles
+from paddle_sft.parallel.device import device_kind
 from paddle_sft.parallel.sharding import as_updated_here, unsliced_name
 from paddle_sft.updates.clipping import NormClip
 
@@ -40,10 +40,10 @@ class _AdamW(paddle.optimizer.AdamW):
         return None
 
 
-def create_adamw(model: nn.Layer, config: SFTConfig, schedule: Any, clip: NormClip) -> paddle.optimizer.AdamW:
+def create_adamw(model: Decoder, config: SFTConfig, schedule: Any, clip: NormClip) -> paddle.optimizer.AdamW:
     parameters = [parameter for parameter in model.parameters() if not parameter.stop_gradient]
     matrices = {parameter.name for parameter in parameters if parameter.ndim > 1}
-    return _AdamW(
+    adamw = _AdamW(
         learning_rate=schedule,
         beta1=config.adam_beta1,
         beta2=config.adam_beta2,
@@ -55,6 +55,14 @@ def create_adamw(model: nn.Layer, config: SFTConfig, schedule: Any, clip: NormCl
         # 16-bit weights get float32 master copies; float32 weights are not affected.
         multi_precision=True,
     )
+    if model.topology.world.size == 1 and device_kind() == "cpu":
+        # Made after the first pass, the moments would lie scattered where its activations were, and waste the gaps.
+        _create_moments(adamw, parameters)
+    return adamw
+
+
+def _create_moments(adamw: paddle.optimizer.AdamW, parameters: list[paddle.Tensor]) -> None:
+    adamw._create_accumulators(paddle.base.framework.default_main_program().global_block(), parameters)
 
 
 class AdamWState:
@@ -65,8 +73,7 @@ class AdamWState:
         trained = [stored for stored in stored_parameters(model).values() if not stored.parameter.stop_gradient]
         pairs = [(stored, as_updated_here(stored.parameter, as_wrapped_by_fleet, model.topology)) for stored in trained]
         self._updated = [(stored, updated) for stored, updated in pairs if updated is not None]
-        block = paddle.base.framework.default_main_program().global_block()
-        adamw._create_accumulators(block, [updated for _, updated in self._updated])
+        _create_moments(adamw, [updated for _, updated in self._updated])
 
     def tensors(self) -> Iterator[tuple[str, Any]]:
         """On the first rank. Every rank must run the iterator out."""

@@ -82,7 +82,7 @@ class FusedUpdate:
     def step(self) -> None:
         """`update` has done it."""
 
-    def clear_grad(self) -> None:
+    def clear_grad(self, set_to_zero: bool = True) -> None:
         """None is kept."""
 
     def _skip_overflow(self) -> None:

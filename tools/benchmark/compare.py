@@ -7,6 +7,7 @@ import argparse
 import json
 import math
 import statistics
+import sys
 import tempfile
 import time
 from itertools import cycle, islice
@@ -21,6 +22,7 @@ from paddle_sft.models.shapes import linear_shapes
 from paddle_sft.training.description import describe_model
 
 ROWS_PER_STEP, OURS = 8, "paddle_sft"
+SPLITS = [{"rows_per_batch": rows} for rows in (1, 2, 4)]
 
 
 class Benchmark:
@@ -35,18 +37,17 @@ class Benchmark:
         self.training = {"model": self.model, "steps": self.steps, "learning_rate": 2e-5}
 
     def paddle(self) -> None:
-        splits = [{"rows_per_batch": 2, "packed": True}, *({"rows_per_batch": n} for n in (1, 2, 4))]
+        splits = [{"rows_per_batch": 2, "packed": True}, *SPLITS]
         stock = Contestant("PaddleNLP", None, "paddle_peers.py", "train", {"library": "paddlenlp"})
         formers = Contestant(
             "PaddleFormers", ".venv-paddleformers", "paddle_peers.py", "train", {"library": "paddleformers"}
         )
-        self._train("full fine-tune", {}, [self._best(stock, splits), self._best(formers, splits[1:])], 1e-4)
+        self._train("full fine-tune", {}, [self._best(stock, splits), self._best(formers, SPLITS)], 1e-4)
 
     def torch(self) -> None:
-        splits = [{"rows_per_batch": n} for n in (1, 2, 4)]
         jobs = {"transformers, bare loop": "bare_loop", "TRL": "trl_trainer"}
         peers = [
-            self._best(Contestant(name, ".venv-trl", "torch_peers.py", job, {}), splits) for name, job in jobs.items()
+            self._best(Contestant(name, ".venv-trl", "torch_peers.py", job, {}), SPLITS) for name, job in jobs.items()
         ]
         speed = self._train("full fine-tune", {}, peers, 1e-4)
         rate = matmul_rate()
@@ -54,10 +55,17 @@ class Benchmark:
             f"| float32 matmul | {rate / 1e9:.0f} GFLOP/s | we reach {speed * self._work_of_token() / rate:.0%} | | |"
         )
 
+    def bfloat16(self) -> None:
+        if not has_bfloat16():
+            print("| full fine-tune, bfloat16 | not measured: this device has no bfloat16 | | | |")
+            return
+        peer = Contestant("TRL", ".venv-trl", "torch_peers.py", "trl_trainer", {"bf16": True})
+        self._train("full fine-tune, bfloat16", {"bf16": True}, [self._best(peer, SPLITS)], 2e-2)
+
     def lora(self) -> None:
         peer = Contestant("TRL with peft", ".venv-trl", "torch_peers.py", "trl_trainer", {"lora": True})
         # The two draw different first values for the adapter.
-        self._train("LoRA", {"lora": True}, [self._best(peer, [{"rows_per_batch": n} for n in (1, 2, 4)])], 1e-2)
+        self._train("LoRA", {"lora": True}, [self._best(peer, SPLITS)], 1e-2)
 
     def generate(self) -> None:
         prompts = [prompt.ids for prompt in encode_prompts(self.rows[:16], self.tokenizer, SFTConfig(), 2048)]
@@ -106,12 +114,17 @@ class Benchmark:
     def _best(self, peer: Contestant, splits: list[dict]) -> Contestant:
         """Without --tune, the first, which was the fastest on a CPU."""
         tried = [peer._replace(settings={**self.training, **peer.settings, **split}) for split in splits]
-        return max(tried, key=lambda one: hold([one], 1)[one.name][0]["speed"]) if self.options.tune else tried[0]
+        if not self.options.tune:
+            return tried[0]
+        speeds = [hold([one], 1)[one.name][0]["speed"] for one in tried]
+        print(
+            peer.name, *(f"{split}: {speed:.0f}" for split, speed in zip(splits, speeds, strict=True)), file=sys.stderr
+        )
+        return tried[speeds.index(max(speeds))]
 
     def _train(self, work: str, settings: dict, peers: list[Contestant], tolerance: float) -> float:
-        reports = hold(
-            [Contestant(OURS, None, "ours.py", "train", self.training | settings), *peers], self.options.rounds
-        )
+        own = self.training | settings | {"max_tokens_per_pass": self.options.max_tokens_per_pass}
+        reports = hold([Contestant(OURS, None, "ours.py", "train", own), *peers], self.options.rounds)
         print_rows(work, reports)
         check_agreement(reports, tolerance)
         return statistics.median(report["speed"] for report in reports[OURS])
@@ -125,10 +138,26 @@ class Benchmark:
         check_agreement(reports, tolerance)
 
     def _work_of_token(self) -> float:
-        """Operations of the linear layers and the head, forward and backward. Attention is not counted."""
-        labels = [label for step in self.steps[1:] for row in step for label in row["labels"]]
-        head = self.architecture.vocab_size * self.architecture.hidden_size * sum(n >= 0 for n in labels) / len(labels)
-        return 6 * (head + sum(s.inputs * s.outputs for s in linear_shapes(self.architecture).values()))
+        """Operations of the linear layers and the head, both ways. Attention and skipped tokens do not count."""
+        from paddle_sft.data.batch import Batch, slice_by_tokens
+        from paddle_sft.objectives.causal_lm import model_inputs
+        from paddle_sft.parallel.device import training_tokens_per_pass
+
+        limit = training_tokens_per_pass(SFTConfig(max_tokens_per_pass=self.options.max_tokens_per_pass))
+        steps = [list(PackedDataset(step, self.tokenizer, packing=False).examples) for step in self.steps[1:]]
+        passes = [Batch.of([step[i] for i in members]) for step in steps for members in slice_by_tokens(step, limit)]
+        body = sum(shape.inputs * shape.outputs for shape in linear_shapes(self.architecture).values())
+        head = self.architecture.vocab_size * self.architecture.hidden_size
+        work = sum(body * len(model_inputs(one, lean=True)[0]) + head * len(one.targets) for one in passes)
+        return 6 * work / sum(len(one.input_ids) for one in passes)
+
+
+def has_bfloat16() -> bool:
+    start_paddle()
+    from paddle_sft.kernels.bfloat16 import cpu_has_bfloat16
+    from paddle_sft.parallel.device import can_multiply, device_kind
+
+    return cpu_has_bfloat16() if device_kind() == "cpu" else can_multiply("bfloat16")
 
 
 def matmul_rate(size: int = 2048) -> float:
@@ -150,6 +179,7 @@ if __name__ == "__main__":
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--prepared-rows", type=int, default=100_000)
+    parser.add_argument("--max-tokens-per-pass", type=int, help="ours, in training")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--tune", action="store_true", help="first try each peer's batch splits, and use its fastest")
     arguments = parser.parse_args()

@@ -71,5 +71,5 @@ def print_rows(work: str, reports: dict[str, list[dict]]) -> None:
     ours = next(iter(reports.values()))
     for name, own in reports.items():
         ratios = [a["speed"] / b["speed"] for a, b in zip(ours, own, strict=True)]
-        cells = work, name, spread([r["speed"] for r in own], ",.0f"), f"{own[-1]['peak_gb']:.1f}"
+        cells = work, name, spread([r["speed"] for r in own], ",.0f"), f"{own[-1]['peak_gb']:.2f}"
         print(f"| {' | '.join(cells)} | {'' if own is ours else spread(ratios, '.2f')} |", flush=True)

@@ -35,14 +35,14 @@ def bare_loop(model, steps, learning_rate, rows_per_batch):
         turns.end_turn(sum(len(row["input_ids"]) for row in rows), step_loss)
 
 
-def trl_config(**settings):
+def trl_config(bf16=False, **settings):
     import trl
 
     quiet = {"save_strategy": "no", "report_to": [], "disable_tqdm": True, "use_cpu": DEVICE == "cpu"}
-    return trl.SFTConfig(tempfile.gettempdir(), bf16=False, gradient_checkpointing=False, **quiet, **settings)
+    return trl.SFTConfig(tempfile.gettempdir(), bf16=bf16, gradient_checkpointing=False, **quiet, **settings)
 
 
-def trl_trainer(model, steps, learning_rate, rows_per_batch, lora=False):
+def trl_trainer(model, steps, learning_rate, rows_per_batch, lora=False, bf16=False):
     import peft
     import trl
 
@@ -60,7 +60,7 @@ def trl_trainer(model, steps, learning_rate, rows_per_batch, lora=False):
     }
     InOrder(
         load(model),
-        trl_config(learning_rate=learning_rate, lr_scheduler_type="constant", logging_steps=1, **split),
+        trl_config(bf16, learning_rate=learning_rate, lr_scheduler_type="constant", logging_steps=1, **split),
         train_dataset=datasets.Dataset.from_list([row for step in steps for row in step]),
         peft_config=peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear") if lora else None,
         callbacks=[Turns()],
