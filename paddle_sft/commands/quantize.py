@@ -14,13 +14,14 @@ from paddle_sft.config.quantization_keys import METHOD_KEYS, QuantizationKeys
 from paddle_sft.config.settings import SettingError, SFTConfig
 from paddle_sft.config.sources import to_yaml
 from paddle_sft.files import write_json, write_text
+from paddle_sft.models.model_source import ModelSource
 from paddle_sft.models.objective import require_causal
 from paddle_sft.models.tensor_files import TensorFiles
 from paddle_sft.quantization.layer_plan import LayerPlan, plan_layers
 from paddle_sft.quantization.recipe import recipe_of
 from paddle_sft.reports.quantization_page import render_quantization_page, summary_text
 from paddle_sft.training.calibration_data import QuantizationData, quantization_data
-from paddle_sft.training.description import describe_model, model_source, within_context
+from paddle_sft.training.description import model_source, within_context
 from paddle_sft.training.run_folder import check_writable, holds_training_run
 
 if TYPE_CHECKING:
@@ -42,9 +43,11 @@ def run(config: SFTConfig, train: Callable[[SFTConfig], dict[str, Any]] | None =
     if config.save_format == "paddlenlp":
         raise SettingError("save_format", "PaddleNLP does not load a quantized model of this kind; remove the key")
     _check_ranks(given)
-    _check_folder(given, folder)
+    check_writable(given)
+    described = model_source(given)
+    _check_folder(given, folder, described)
     recipe = recipe_of(given)
-    architecture, tokenizer = describe_model(given)
+    architecture, tokenizer = described.architecture, described.tokenizer
     require_causal(architecture, str(given.model_name_or_path))
     plan, config = plan_layers(architecture, given), within_context(given, architecture).replace(do_train=False)
     wanted_packs = recipe.step_counts[-1] * config.per_device_train_batch_size * launched_ranks()
@@ -68,7 +71,8 @@ def run(config: SFTConfig, train: Callable[[SFTConfig], dict[str, Any]] | None =
         f"{config.chosen_quant_type} by {', '.join(recipe.methods)}: calibrating on {counts['calibration_rows']:,} "
         f"rows ({counts['calibration_tokens']:,} tokens), measuring on {data.measured_on}"
     )
-    source = TensorFiles(model_folder(model_source(config).base, DESCRIPTION_FILES + WEIGHT_FILES), "model")
+    base = model_source(config).base if train else described.base
+    source = TensorFiles(model_folder(base, DESCRIPTION_FILES + WEIGHT_FILES), "model")
     dtype = config.save_dtype or _float_type(source)
     before, attempts = QuantizationRun(config, tokenizer, data, recipe, topology, dtype).run(plan, folder)
     notes = [*attempts[-1].outcome.notes(), *attempts[-1].plan.notes()]
@@ -112,9 +116,8 @@ def _check_ranks(config: SFTConfig) -> None:
         raise SettingError(name, "splits the model, and quantizing needs it whole on each rank; remove the key")
 
 
-def _check_folder(config: SFTConfig, folder: Path) -> None:
-    check_writable(config)
-    written, source = [folder, folder / _TRAINED] if config.do_train else [folder], model_source(config)
+def _check_folder(config: SFTConfig, folder: Path, source: ModelSource) -> None:
+    written = [folder, folder / _TRAINED] if config.do_train else [folder]
     for kept in [
         model_folder(source.base, DESCRIPTION_FILES),
         *([source.stored.files.folder] if source.stored else []),

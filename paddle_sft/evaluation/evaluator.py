@@ -9,17 +9,19 @@ import paddle
 
 from paddle_sft.config.settings import SFTConfig
 from paddle_sft.data.batch import Batch
-from paddle_sft.data.dataset import IGNORED_LABEL, PackedDataset
+from paddle_sft.data.dataset import PackedDataset
 from paddle_sft.data.tokenizer import Tokenizer
 from paddle_sft.errors import InputError
 from paddle_sft.evaluation.batches import Collator, EvaluationBatches, Pass, collated_batches, packed_batches
 from paddle_sft.evaluation.choices import ChoiceQuestions
-from paddle_sft.evaluation.generation import answer_records, sample_answers
+from paddle_sft.evaluation.generation import answer_records, reward_model, sample_answers
 from paddle_sft.evaluation.loss import ExampleScores
+from paddle_sft.evaluation.padding import padded_table
 from paddle_sft.evaluation.sets import EvaluationSet
 from paddle_sft.evaluation.tasks import get_task, score_answers
 from paddle_sft.models.attention import Segments
 from paddle_sft.models.decoder import Decoder
+from paddle_sft.models.reward import RewardModel
 from paddle_sft.objectives.selection import loss_function
 from paddle_sft.objectives.simplex_diffusion import Occasion
 from paddle_sft.parallel.device import tokens_per_pass
@@ -101,18 +103,19 @@ class Evaluator:
 
     def _denoise(self, result: SetResult, keeps_predictions: bool) -> None:
         """Each number of steps has its own metrics. The plain names, and the answers, are those of the largest."""
+        reward = reward_model(self.config)
         for steps in sorted(set(self.config.num_inference_diffusion_steps)):
             own = SetResult(result.rows)
             replace(self, config=self.config.replace(num_inference_diffusion_steps=steps))._answer(
-                own, keeps_predictions
+                own, keeps_predictions, reward
             )
             result.metrics |= own.metrics | {f"inference_{steps}_{name}": value for name, value in own.metrics.items()}
         result.answers, result.files = own.answers, own.files
         result.predictions, result.labels = own.predictions, own.labels
 
-    def _answer(self, result: SetResult, keeps_predictions: bool) -> None:
+    def _answer(self, result: SetResult, keeps_predictions: bool, reward: RewardModel | None = None) -> None:
         prompts, tokenizer = result.rows.prompts, self.tokenizer
-        tokens = sample_answers(self.model, tokenizer, prompts, self.config, self.config.num_samples)
+        tokens = sample_answers(self.model, tokenizer, prompts, self.config, self.config.num_samples, reward=reward)
         texts = [
             [tokenizer.decode(answer, self.config.skip_special_tokens) for answer in answers] for answers in tokens
         ]
@@ -175,10 +178,4 @@ class Evaluator:
 def _padded(rows: Sequence[Any]) -> Any:
     if isinstance(rows[0], tuple):
         return tuple(map(_padded, zip(*rows, strict=True)))
-    if not np.ndim(rows[0]):
-        return np.array(rows)
-    dtype = np.result_type(rows[0].dtype, np.int8)
-    table = np.full((len(rows), max(map(len, rows)), *rows[0].shape[1:]), IGNORED_LABEL, dtype)
-    for padded, row in zip(table, rows, strict=True):
-        padded[: len(row)] = row
-    return table
+    return padded_table(np.asarray(row)[None] for row in rows)

@@ -59,6 +59,7 @@ def sample_answers(
     config: SFTConfig,
     samples: int = 1,
     watch: Watcher | None = None,
+    reward: RewardModel | None = None,
 ) -> list[list[list[int]]]:
     """The tokens of each sample of each prompt. The data ranks share the work, and each gets all answers."""
     ranks, size = model.topology.data, config.per_device_eval_batch_size
@@ -69,7 +70,7 @@ def sample_answers(
     batches = [mine[start : start + size] for start in range(0, len(mine), size)]
     quiet = config.disable_tqdm or len(batches) < 2 or not model.topology.is_main
     answers: dict[tuple[int, int], list[int]] = {}
-    denoiser = Denoiser(model, config, _reward_model(config)) if model.architecture.diffusion else None
+    denoiser = Denoiser(model, config, reward or reward_model(config)) if model.architecture.diffusion else None
     with model.evaluating():
         for batch in tqdm(batches, desc="generate", unit="batch", leave=False, disable=quiet or None):
             ids = [prompts[index].ids for index, _ in batch]
@@ -99,7 +100,7 @@ def answer_records(prompts: Sequence[Prompt], answers: Sequence[list[str]]) -> l
     ]
 
 
-def _reward_model(config: SFTConfig) -> RewardModel | None:
+def reward_model(config: SFTConfig) -> RewardModel | None:
     if not (config.reward_model_name_or_path and config.guidance_scale):
         return None
     folder = model_folder(config.reward_model_name_or_path, DESCRIPTION_FILES)

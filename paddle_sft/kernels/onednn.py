@@ -48,7 +48,8 @@ class OneDnn:
                 shape, strides = _Dimensions(*matrix.stored[::order]), _Dimensions(*(matrix.stored[1], 1)[::order])
                 described = 2, shape, _TYPES[matrix.dtype], strides
                 layouts.append(make("memory_desc", *described, creator="memory_desc_create_with_strides"))
-                arguments.append((role, make("memory", layouts[-1], self._engine, ctypes.c_void_p(matrix.address))))
+                memory = make("memory", layouts[-1], self._engine, ctypes.c_void_p(matrix.address))
+                arguments.append(_Argument(role, memory))
             # No bias and no attributes.
             operands = self._engine, layouts[0], layouts[1], None, layouts[2], None
             primitive = make("primitive", make("primitive_desc", *operands, creator="matmul_primitive_desc_create"))

@@ -69,7 +69,9 @@ class _Linear(PyLayer):
     @staticmethod
     def forward(ctx: Any, hidden: paddle.Tensor, weight: paddle.Tensor, in_bfloat16: bool) -> paddle.Tensor:
         ctx.trains_hidden, ctx.in_bfloat16 = not hidden.stop_gradient, in_bfloat16
-        ctx.make_hidden, *ingredients = getattr(hidden, "recipe", (lambda kept: kept, hidden))
+        # A hook may have changed it in place.
+        recipe = None if hidden.inplace_version else getattr(hidden, "recipe", None)
+        ctx.make_hidden, *ingredients = recipe or (lambda kept: kept, hidden)
         ctx.save_for_backward(weight, *([] if weight.stop_gradient else ingredients))
         return multiply(hidden, weight, in_bfloat16=in_bfloat16)
 

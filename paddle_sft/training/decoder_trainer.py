@@ -36,6 +36,7 @@ from paddle_sft.training.checkpointing import CheckpointingTrainer
 from paddle_sft.training.datasets import Rows, plan_steps, training_data
 from paddle_sft.training.description import check_trainable, within_context
 from paddle_sft.training.evaluation_plan import check_evaluation_keys
+from paddle_sft.training.history import HistoryKeepingTrainer
 from paddle_sft.training.loading import check_loaded_for
 from paddle_sft.training.meter import Meter, Sums
 from paddle_sft.training.non_finite import StepRows
@@ -50,7 +51,7 @@ from paddle_sft.updates.lomo import FusedUpdate
 from paddle_sft.updates.schedules import create_schedule
 
 
-class DecoderTrainer(CheckpointingTrainer, CalibratingTrainer):
+class DecoderTrainer(CheckpointingTrainer, CalibratingTrainer, HistoryKeepingTrainer):
     def __init__(
         self,
         *,
@@ -343,10 +344,7 @@ class DecoderTrainer(CheckpointingTrainer, CalibratingTrainer):
     def log(self, logs: dict[str, float], **kwargs: Any) -> None:
         if "train_runtime" in logs:
             logs.update(self._meter.summary())
-        history = self.state.log_history
         super().log(logs, **kwargs)
-        # PaddleNLP empties it.
-        self.state.log_history = [*history, {"global_step": self.state.global_step, **logs}]
 
     # Files
 

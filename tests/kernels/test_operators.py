@@ -9,6 +9,7 @@ import pytest
 from paddle_sft import generate, load_model
 from paddle_sft.kernels import attention, selection
 from paddle_sft.kernels.operator import Operator
+from paddle_sft.kernels.product import linear
 from paddle_sft.kernels.rotation import Angles, rotate
 from paddle_sft.kernels.softmax import exponentiate_rows, row_argmax
 from paddle_sft.kernels.swiglu import swiglu
@@ -91,6 +92,22 @@ def test_compiled_and_portable_decoding_give_the_logits_of_a_pass_without_a_cach
                 active = [active[slot] for slot in kept]
                 logits = step(paddle.to_tensor([rows[row][number - 40] for row in active]), cache)
                 np.testing.assert_allclose(logits, [expected[row][number] for row in active], atol=1e-5)
+
+
+@pytest.mark.parametrize("changed", [False, True])
+def test_a_product_that_makes_its_input_again_has_the_same_gradients(changed):
+    def through(gate_form, product):
+        def run(gate, up, weight):
+            gated = gate_form(gate, up)
+            return product(gated.scale_(3) if changed else gated, weight)
+
+        return run
+
+    def example(tensor):
+        return tensor(40, 9), tensor(40, 9), tensor(9, 7)
+
+    whole = Operator("", through(swiglu.portable, paddle.matmul), example, cpu=through(swiglu.forms["cpu"], linear))
+    assert whole.try_form("cpu", "float32") is None
 
 
 def test_generation_runs_a_users_hooks(llama):

@@ -1,7 +1,7 @@
 """Batches from a user's collator, in an order that depends on the seed and the epoch alone."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import count, islice
 from typing import Any
@@ -96,12 +96,3 @@ class Steps:
 
 def labelled(inputs: Inputs) -> int:
     return int((inputs["labels"] != IGNORED_LABEL).sum()) if "labels" in inputs else 0
-
-
-def padded_table(parts: Iterable[np.ndarray]) -> np.ndarray:
-    """Batches of different widths, one below the other."""
-    parts = list(parts)
-    if parts[0].ndim > 1:
-        width, rest = max(part.shape[1] for part in parts), [(0, 0)] * (parts[0].ndim - 2)
-        parts = [np.pad(p, [(0, 0), (0, width - p.shape[1]), *rest], constant_values=IGNORED_LABEL) for p in parts]
-    return np.concatenate(parts)

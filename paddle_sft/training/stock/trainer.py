@@ -11,20 +11,22 @@ import paddle.nn.functional as F
 from paddle import nn
 from paddle.distributed import fleet
 from paddlenlp.data import DataCollatorForSeq2Seq
-from paddlenlp.trainer import Trainer, TrainingArguments
+from paddlenlp.trainer import TrainingArguments
 from paddlenlp.trainer.trainer_utils import EvalLoopOutput, EvalPrediction
 
 from paddle_sft.config.settings import SettingError, SFTConfig
 from paddle_sft.data.dataset import IGNORED_LABEL, evaluation_config
 from paddle_sft.errors import InputError
 from paddle_sft.evaluation.loss import perplexity
+from paddle_sft.evaluation.padding import padded_table
 from paddle_sft.parallel.group import Group
-from paddle_sft.training.stock.batches import LOSS_WEIGHT, Batches, Inputs, Source, Steps, labelled, padded_table
+from paddle_sft.training.history import HistoryKeepingTrainer
+from paddle_sft.training.stock.batches import LOSS_WEIGHT, Batches, Inputs, Source, Steps, labelled
 from paddle_sft.training.stock.rows import collate_packs, holds_rows, packed
 from paddle_sft.training.stock.settings import stock_settings
 
 
-class StockTrainer(Trainer):
+class StockTrainer(HistoryKeepingTrainer):
     """Labels are already shifted, as everywhere in PaddleNLP."""
 
     control: Any
@@ -109,10 +111,7 @@ class StockTrainer(Trainer):
     def log(self, logs: dict[str, float], **kwargs: Any) -> None:
         for name in [name for name in logs if name == "loss" or (name.startswith("eval_") and name.endswith("_loss"))]:
             logs[name.removesuffix("loss") + "ppl"] = perplexity(logs[name])
-        history = self.state.log_history
         super().log(logs, **kwargs)
-        # PaddleNLP empties it.
-        self.state.log_history = [*history, {"global_step": self.state.global_step, **logs}]
 
     # Evaluation
 
