@@ -12,7 +12,7 @@ import tempfile
 import time
 from itertools import cycle, islice
 
-from contest import Contestant, check_agreement, hold, print_rows
+from contest import ENVIRONMENT, Contestant, check_agreement, hold, print_rows
 
 from paddle_sft import PackedDataset, SFTConfig, load_dataset
 from paddle_sft.commands.process import start_paddle
@@ -164,6 +164,7 @@ def matmul_rate(size: int = 2048) -> float:
     start_paddle()
     import paddle
 
+    paddle.base.core.set_num_threads(int(ENVIRONMENT["OMP_NUM_THREADS"]))
     matrix, best = paddle.rand([size, size]), math.inf
     for _ in range(20):
         started = time.perf_counter()

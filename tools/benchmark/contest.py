@@ -14,6 +14,14 @@ from typing import NamedTuple
 from paddle_sft.commands.process import choose_mkl_path, thread_count
 
 HERE = Path(__file__).parent
+choose_mkl_path()
+# Taken now: once this process imports Paddle, that sets OMP_NUM_THREADS to 1.
+ENVIRONMENT = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(10**12),
+    **os.environ,
+    "OMP_NUM_THREADS": str(thread_count()),
+}
 
 
 class Contestant(NamedTuple):
@@ -27,8 +35,6 @@ class Contestant(NamedTuple):
 
 def hold(contestants: list[Contestant], rounds: int, warm_up: bool = True) -> dict[str, list[dict]]:
     """Each one's reports. A first turn includes starting and loading, so it only warms up, unless that is the work."""
-    choose_mkl_path()
-    shared = {"OMP_NUM_THREADS": str(thread_count()), "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(10**12)}
     reports, processes = {one.name: [] for one in contestants}, {}
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         for _ in range(rounds + warm_up):
@@ -46,7 +52,7 @@ def hold(contestants: list[Contestant], rounds: int, warm_up: bool = True) -> di
                     }
                     command = [python, HERE / one.script, one.job, log.with_suffix(".json")]
                     processes[one.name] = stack.enter_context(
-                        subprocess.Popen(command, text=True, env=shared | dict(os.environ), **pipes)
+                        subprocess.Popen(command, text=True, env=ENVIRONMENT, **pipes)
                     )
                 if not (line := processes[one.name].stdout.readline()):
                     sys.exit(f"{one.name} failed:\n{log.read_text()[-3000:]}")

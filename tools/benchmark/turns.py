@@ -2,9 +2,9 @@
 
 import json
 import os
-import resource
 import sys
 import time
+from pathlib import Path
 
 _channel = None
 _started = 0.0
@@ -28,7 +28,9 @@ def restart_clock() -> None:
 
 def end_turn(units: float, check: object) -> None:
     """Reports the work since the last turn, and waits for the next. `check` must agree among the contestants."""
-    seconds, peak = time.perf_counter() - _started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    seconds = time.perf_counter() - _started
+    # getrusage would start from the parent's peak.
+    peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e9
     print(json.dumps({"speed": units / seconds, "check": check, "peak_gb": peak}), file=_channel)
     if not sys.stdin.readline():
         os._exit(0)
