@@ -28,7 +28,7 @@ class Example:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Workers send every example, and a frozen dataclass's own way takes several times as long."""
-        return Example, (self.ids, self.trained, self.file, self.line, self.source, self.row, self.copied, self.padding)
+        return Example, tuple(getattr(self, name) for name in self.__dataclass_fields__)
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -41,7 +41,7 @@ def parse_tools(row: Fields) -> list[Any] | None:
 
 
 def _usual_message(item: Mapping[Any, Any]) -> Message | None:
-    """What `_message` would give, in a fifth of the time."""
+    """What `_message` would give, without its search for other spellings and fields."""
     role, content = item.get("role"), item.get("content")
     is_usual = len(item) == 2 and isinstance(role, str) and role in ROLES and isinstance(content, str)
     return Message(str(role), as_text("content", content), role == "assistant") if is_usual else None

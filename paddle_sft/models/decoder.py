@@ -29,7 +29,7 @@ from paddle_sft.models.products import set_products
 from paddle_sft.models.rotary import rotary_angles
 from paddle_sft.models.splitting import check_splits
 from paddle_sft.models.tensor_files import TensorFiles
-from paddle_sft.parallel.device import device_kind
+from paddle_sft.parallel.device import is_alone_on_cpu
 from paddle_sft.parallel.pipeline import layers_of_stage
 from paddle_sft.parallel.sharding import SlicedModel
 from paddle_sft.parallel.tensor import Vocabulary
@@ -60,7 +60,7 @@ class _Body(nn.Layer):
         stage = topology.pipeline
         if stage.is_first or (stage.is_last and architecture.tied_embeddings):
             # Its rows' gradients are then added into the head's, with no second table. Ranks need dense ones.
-            sparse = architecture.tied_embeddings and topology.world.size == 1 and device_kind() == "cpu"
+            sparse = architecture.tied_embeddings and is_alone_on_cpu(topology.world)
             self.embed_tokens = vocabulary.embedding(architecture.hidden_size, sparse)
         if architecture.has_timestep:
             self.timestep_embed = Timestep(architecture.hidden_size)

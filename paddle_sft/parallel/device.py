@@ -7,6 +7,7 @@ from functools import cache
 import paddle
 
 from paddle_sft.config.settings import SettingError, SFTConfig
+from paddle_sft.parallel.group import Group
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +26,11 @@ def select_device(config: SFTConfig) -> None:
 
 def device_kind() -> str:
     return str(paddle.get_device()).split(":")[0]
+
+
+def is_alone_on_cpu(world: Group) -> bool:
+    """There, tensors come straight from the C heap, and no wrapper of fleet's holds the gradients."""
+    return world.size == 1 and device_kind() == "cpu"
 
 
 def compute_dtype(config: SFTConfig) -> str:

@@ -23,7 +23,7 @@ from paddle_sft.models.decoder import Decoder
 from paddle_sft.models.objective import with_objective
 from paddle_sft.objectives.causal_lm import model_inputs
 from paddle_sft.objectives.selection import loss_function
-from paddle_sft.parallel.device import compute_dtype, device_kind, training_tokens_per_pass
+from paddle_sft.parallel.device import compute_dtype, is_alone_on_cpu, training_tokens_per_pass
 from paddle_sft.parallel.pipeline import StagedModel, sum_tied_gradient
 from paddle_sft.parallel.tensor import without_input_broadcast
 from paddle_sft.parallel.topology import SAME_SETTINGS_EVERYWHERE, join_ranks
@@ -112,7 +112,7 @@ class DecoderTrainer(CheckpointingTrainer, CalibratingTrainer, HistoryKeepingTra
             # It has a loss scale of its own.
             self.do_grad_scaling = False
         # A step's first pass then has the gradients' memory too. Several ranks keep theirs in shared buffers.
-        self.args.release_grads = topology.world.size == 1 and device_kind() == "cpu"
+        self.args.release_grads = is_alone_on_cpu(topology.world)
         self._clip = NormClip(config, model)
         self._meter, self._baseline = Meter(), Baseline()
         # Bad evaluation rows are found now, not after hours of training.

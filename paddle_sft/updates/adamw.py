@@ -10,7 +10,7 @@ from paddle_sft.kernels.adamw import AdamWNumbers, adamw_step
 from paddle_sft.models.decoder import Decoder
 from paddle_sft.models.parameters import StoredParameter, stored_parameters, whole_tensors
 from paddle_sft.models.tensor_files import TensorFiles
-from paddle_sft.parallel.device import device_kind
+from paddle_sft.parallel.device import is_alone_on_cpu
 from paddle_sft.parallel.sharding import as_updated_here, unsliced_name
 from paddle_sft.updates.clipping import NormClip
 
@@ -55,7 +55,7 @@ def create_adamw(model: Decoder, config: SFTConfig, schedule: Any, clip: NormCli
         # 16-bit weights get float32 master copies; float32 weights are not affected.
         multi_precision=True,
     )
-    if model.topology.world.size == 1 and device_kind() == "cpu":
+    if is_alone_on_cpu(model.topology.world):
         # Made after the first pass, the moments would lie scattered where its activations were, and waste the gaps.
         _create_moments(adamw, parameters)
     return adamw
