@@ -5,6 +5,7 @@ import os
 import traceback
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import paddle
@@ -31,6 +32,25 @@ def launch_on_device(ranks, scratch, groups):
     (scratch / "mail").mkdir(parents=True)
     with mock.patch.dict(os.environ, STAND_IN_MAIL=str(scratch / "mail")):
         launch_jobs(ranks, scratch, groups)
+
+
+class Exchange(NamedTuple):
+    # `all_reduce`, `all_gather`, `reduce_scatter`, `send`, `broadcast_from_R` or `reduce_to_R`.
+    kind: str
+    # What this rank hands in: its slice for an all-gather, the whole for a reduce-scatter.
+    bytes: int
+    dtype: str
+    ranks: int
+
+
+@contextmanager
+def exchanges():
+    """On a rank of `launch_on_device`. Gives a list, which then holds an `Exchange` for each call made meanwhile."""
+    log = Path(os.environ["STAND_IN_MAIL"], f"exchanges.{os.getpid()}")
+    found, start = [], log.stat().st_size if log.exists() else 0
+    yield found
+    lines = log.read_text()[start:].splitlines() if log.exists() else []
+    found.extend(Exchange(kind, int(size), dtype, int(ranks)) for kind, size, dtype, ranks in map(str.split, lines))
 
 
 @contextmanager
