@@ -124,8 +124,12 @@ def settle(folder: Path) -> None:
     shutil.rmtree(work)
 
 
+def new_checksum() -> xxhash.xxh3_64:
+    return xxhash.xxh3_64()
+
+
 def checksum_of(path: Path) -> str:
-    digest = xxhash.xxh3_64()
+    digest = new_checksum()
     with path.open("rb") as file:
         while block := file.read(1 << 22):
             digest.update(block)

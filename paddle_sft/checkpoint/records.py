@@ -1,11 +1,13 @@
 """The folder `checkpoint-N`: a model plus the optimizer's state, in safetensors and JSON only. No Paddle here."""
 
 import logging
+import secrets
 import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from paddle_sft.checkpoint.claim import set_aside
 from paddle_sft.checkpoint.run_folder import checkpoints_in
@@ -13,10 +15,11 @@ from paddle_sft.config.hub import read_json_object
 from paddle_sft.config.settings import SettingError
 from paddle_sft.errors import InputError
 from paddle_sft.files import JsonObject, checksum_of, flush_to_disk, scratch_folder, write_json
+from paddle_sft.formats.tensor_writing import Written
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECORD, TRAINER_STATE = "checkpoint.json", "trainer_state.json"
 # An empty file in each checkpoint past the one that a run was sent back to.
 _ABANDONED = ".abandoned"
@@ -42,11 +45,11 @@ def read_record(checkpoint: Path, verify: bool = False) -> Record:
         record = read_json_object(checkpoint / RECORD)
     except InputError:
         raise DamagedCheckpointError(checkpoint, f"has no readable {RECORD}") from None
-    if record.get("format_version") != FORMAT_VERSION:
+    if record.get("format_version") not in range(1, FORMAT_VERSION + 1):
         raise SettingError(
             "resume_from_checkpoint",
-            f"{checkpoint} has format {record.get('format_version')}, and this version reads format "
-            f"{FORMAT_VERSION}; upgrade paddle_sft",
+            f"{checkpoint} has format {record.get('format_version')}, and this version reads formats "
+            f"up to {FORMAT_VERSION}; upgrade paddle_sft",
         )
     if not isinstance(record.get("files"), dict):
         raise DamagedCheckpointError(checkpoint, f"has a {RECORD} that lists no files")
@@ -103,19 +106,28 @@ def leave_later_checkpoints(start: Path, step: int, is_named: bool) -> None:
                 (path / _ABANDONED).touch()
 
 
+class Draft(NamedTuple):
+    folder: Path
+    # The files whose writers, on any rank, have taken their checksums. They are not read again.
+    written: Written
+
+
 @contextmanager
-def new_checkpoint(output_dir: Path, record: Record) -> Iterator[Path]:
+def new_checkpoint(output_dir: Path, record: Record) -> Iterator[Draft]:
     """A folder to fill. It gets its name only when it is whole, and on the disk."""
     final = output_dir / f"checkpoint-{record['global_step']}"
-    with scratch_folder(output_dir / _WRITING) as folder:
-        yield folder
-        files = sorted(folder.iterdir())
-        for file in files:
+    with scratch_folder(output_dir / _WRITING) as scratch:
+        # No other folder has this name, so a rank that finds it shares the disk.
+        (folder := scratch / secrets.token_hex(8)).mkdir()
+        yield (draft := Draft(folder, {}))
+        files = dict(draft.written)
+        for file in sorted(folder.iterdir()):
             flush_to_disk(file)
-        # The trainer's state is written again after an evaluation.
-        fixed = [file for file in files if file.name != TRAINER_STATE]
-        sizes = {TRAINER_STATE: None, **{file.name: file.stat().st_size for file in fixed}}
-        checksums = {file.name: checksum_of(file) for file in fixed}
+            # The trainer's state is written again after an evaluation.
+            if file.name not in (*files, TRAINER_STATE):
+                files[file.name] = file.stat().st_size, checksum_of(file)
+        sizes = {TRAINER_STATE: None, **{name: size for name, (size, _) in sorted(files.items())}}
+        checksums = {name: checksum for name, (_, checksum) in sorted(files.items())}
         write_json(
             folder / RECORD, {"format_version": FORMAT_VERSION, **record, "files": sizes, "checksums": checksums}
         )

@@ -12,7 +12,7 @@ from paddle_sft.errors import InputError
 from paddle_sft.files import JsonObject, replacing, write_json
 from paddle_sft.formats.paddlenlp_config import in_its_terms
 from paddle_sft.formats.paddlenlp_weights import in_its_layout
-from paddle_sft.formats.tensor_writing import Tensors, write_tensors
+from paddle_sft.formats.tensor_writing import Tensors, Written, write_tensors
 
 _INDEX = "model.safetensors.index.json"
 _WEIGHTS = ("model.safetensors", _INDEX, ADAPTER_WEIGHTS)
@@ -48,13 +48,14 @@ def replacing_model(folder: Path, with_tokenizer: bool = True, also: Iterable[st
         yield scratch
 
 
-def write_model(folder: Path | None, config: JsonObject, tensors: Tensors, layout: str) -> None:
+def write_model(folder: Path | None, config: JsonObject, tensors: Tensors, layout: str) -> Written:
     """The weights and `config.json`. `folder` is None on the ranks that only send their parts."""
     if layout == "paddlenlp":
         config, tensors = in_its_terms(config), in_its_layout(tensors, config["model_type"])
-    write_tensors(folder, "model", tensors, {"format": "np"} if layout == "paddlenlp" else None)
+    written = write_tensors(folder, "model", tensors, {"format": "np"} if layout == "paddlenlp" else None)
     if folder:
         write_json(folder / "config.json", config)
+    return written
 
 
 def write_generation_config(folder: Path, settings: JsonObject, stop_token_ids: Iterable[int]) -> None:

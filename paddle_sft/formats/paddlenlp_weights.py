@@ -42,8 +42,8 @@ def in_its_layout(tensors: Tensors, family: str) -> Tensors:
         dtype = "uint16" if tensor.dtype == "bfloat16" else tensor.dtype
 
         def read() -> np.ndarray:
-            array = tensor.read().astype(tensor.dtype, copy=False).view(dtype)
-            return array.T if order < 0 else array
+            array = (tensor.read_transposed or (lambda: tensor.read().T))() if order < 0 else tensor.read()
+            return array.astype(tensor.dtype, copy=False).view(dtype)
 
         return LazyTensor(tensor.shape[::order], dtype, read)
 

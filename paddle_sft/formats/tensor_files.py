@@ -16,7 +16,7 @@ from paddle_sft.formats import paddlenlp_weights
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 
 
-class _Entry(NamedTuple):
+class Entry(NamedTuple):
     path: Path
     name: str
     shape: tuple[int, ...]
@@ -45,7 +45,7 @@ class TensorFiles:
         # Of the tensors that do not hold floats.
         self.integer_types: dict[str, str] = {}
         # Name -> where it is, and whether it is transposed there.
-        self._places: dict[str, tuple[_Entry, bool]] = {}
+        self._places: dict[str, tuple[Entry, bool]] = {}
         entries = [entry for path in _files(folder, stem) for entry in self._entries(path)]
         is_paddlenlp = paddlenlp_weights.is_its_layout(entry.name for entry in entries)
         is_tied = is_paddlenlp and read_json_object(folder / "config.json").get("tie_word_embeddings", False)
@@ -73,21 +73,26 @@ class TensorFiles:
             array = entry.read(index)
         return paddlenlp_weights.as_floats(array.T if is_transposed else array)
 
-    def _entries(self, path: Path) -> list[_Entry]:
+    def _entries(self, path: Path) -> list[Entry]:
         if path.suffix == ".pdparams":
             arrays = self._pickled.of(path).items()
-            return [_Entry(path, name, a.shape, f"{a.dtype.kind.upper()}{8 * a.itemsize}") for name, a in arrays]
-        try:
-            # The library checks the header. It would parse it again for each tensor, or else keep the file's pages.
-            with safe_open(path, "np"), path.open("rb") as file:
-                header, start = json.loads(file.read(int.from_bytes(file.read(8), "little"))), file.tell()
-        except (OSError, SafetensorError) as error:
-            raise InputError(f"{path}: the file is missing or damaged ({error}); fetch or copy it again") from None
-        return [
-            _Entry(path, name, tuple(facts["shape"]), facts["dtype"], start + facts["data_offsets"][0])
-            for name, facts in header.items()
-            if name != "__metadata__"
-        ]
+            return [Entry(path, name, a.shape, f"{a.dtype.kind.upper()}{8 * a.itemsize}") for name, a in arrays]
+        return read_header(path)[0]
+
+
+def read_header(path: Path) -> tuple[list[Entry], dict[str, str]]:
+    """The tensors of a safetensors file, and its metadata."""
+    try:
+        # The library checks the header. It would parse it again for each tensor, or else keep the file's pages.
+        with safe_open(path, "np"), path.open("rb") as file:
+            header, start = json.loads(file.read(int.from_bytes(file.read(8), "little"))), file.tell()
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"{path}: the file is missing or damaged ({error}); fetch or copy it again") from None
+    metadata = header.pop("__metadata__", None) or {}
+    return [
+        Entry(path, name, tuple(facts["shape"]), facts["dtype"], start + facts["data_offsets"][0])
+        for name, facts in header.items()
+    ], metadata
 
 
 def _files(folder: Path, stem: str) -> list[Path]:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paddle_sft.files import write_json
+from paddle_sft.arrays import in_row_order
+from paddle_sft.files import new_checksum, write_json
 
 SHARD_BYTES = 4 * 10**9
 
@@ -19,6 +20,8 @@ class LazyTensor(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     read: Callable[[], np.ndarray]
+    # If there is a better way than to transpose what `read` gives.
+    read_transposed: Callable[[], np.ndarray] | None = None
 
     @classmethod
     def of(cls, array: np.ndarray) -> "LazyTensor":
@@ -30,44 +33,54 @@ class LazyTensor(NamedTuple):
 
 
 Tensors = Mapping[str, LazyTensor]
+# The name of a file -> its size and checksum.
+Written = dict[str, tuple[int, str]]
 
 
 def write_tensors(
     folder: Path | None, stem: str, tensors: Tensors, metadata: Mapping[str, str] | None = None, may_shard: bool = True
-) -> None:
+) -> Written:
     """As `STEM.safetensors`, or as shards with an index.
 
     With no folder, the tensors are only read, in the same order. So the other ranks send the first their parts.
     """
-    shards = _shards(tensors, SHARD_BYTES if may_shard else math.inf)
+    shards = split_by_size({name: tensor.bytes for name, tensor in tensors.items()}) if may_shard else [list(tensors)]
     weight_map: dict[str, str] = {}
-    for number, shard in enumerate(shards, 1):
-        numbering = f"-{number:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
-        weight_map |= dict.fromkeys(shard, name := f"{stem}{numbering}.safetensors")
+    written: Written = {}
+    for number, names in enumerate(shards, 1):
+        # Widest first, so that each tensor is aligned to its type.
+        shard = {name: tensors[name] for name in sorted(names, key=lambda n: -np.dtype(tensors[n].dtype).itemsize)}
+        weight_map |= dict.fromkeys(shard, file := shard_name(stem, number, len(shards)))
         if folder:
-            _write_shard(folder / name, shard, {"format": "pt", **(metadata or {})})
+            written |= write_file(folder / file, shard, {"format": "pt", **(metadata or {})})
         else:
             for tensor in shard.values():
                 tensor.read()
     if folder and len(shards) > 1:
         index = {"metadata": {"total_size": sum(t.bytes for t in tensors.values())}, "weight_map": weight_map}
         write_json(folder / f"{stem}.safetensors.index.json", index)
+    return written
 
 
-def _shards(tensors: Tensors, limit: float) -> list[Tensors]:
-    shards: list[dict[str, LazyTensor]] = [{}]
-    size = 0
-    for name, tensor in tensors.items():
-        if shards[-1] and size + tensor.bytes > limit:
-            shards.append({})
-            size = 0
-        shards[-1][name] = tensor
-        size += tensor.bytes
-    # Widest first, so that each tensor is aligned to its type.
-    return [dict(sorted(shard.items(), key=lambda item: -np.dtype(item[1].dtype).itemsize)) for shard in shards]
+def shard_name(stem: str, number: int, count: int) -> str:
+    return f"{stem}-{number:05d}-of-{count:05d}.safetensors" if count > 1 else f"{stem}.safetensors"
 
 
-def _write_shard(path: Path, tensors: Tensors, metadata: Mapping[str, str]) -> None:
+def split_by_size(sizes: Mapping[str, int]) -> list[list[str]]:
+    """The names of each shard's tensors."""
+    shards: list[list[str]] = [[]]
+    total = 0
+    for name, size in sizes.items():
+        if shards[-1] and total + size > SHARD_BYTES:
+            shards.append([])
+            total = 0
+        shards[-1].append(name)
+        total += size
+    return shards
+
+
+def write_file(path: Path, tensors: Tensors, metadata: Mapping[str, str]) -> Written:
+    """In one pass, which also takes the checksum. The tensors are read in their order."""
     header: dict[str, object] = {"__metadata__": metadata}
     end = 0
     for name, tensor in tensors.items():
@@ -76,9 +89,16 @@ def _write_shard(path: Path, tensors: Tensors, metadata: Mapping[str, str]) -> N
         header[name] = {"dtype": kind, "shape": tensor.shape, "data_offsets": [end, end := end + tensor.bytes]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
+    checksum = new_checksum()
     with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
+
+        def write(content: bytes | memoryview) -> None:
+            checksum.update(content)
+            file.write(content)
+
+        write(len(text).to_bytes(8, "little") + text)
         for name, tensor in tensors.items():
-            array = np.ascontiguousarray(tensor.read(), tensor.dtype)
+            array = in_row_order(np.asarray(tensor.read(), tensor.dtype))
             assert array.nbytes == tensor.bytes, name
-            file.write(array.reshape(-1).view(np.uint8).data)
+            write(array.reshape(-1).view(np.uint8).data)
+        return {path.name: (file.tell(), checksum.hexdigest())}

@@ -19,6 +19,7 @@ from paddle_sft.formats.model_folder import (
     write_model,
 )
 from paddle_sft.formats.tensor_files import TensorFiles
+from paddle_sft.formats.tensor_writing import Written
 from paddle_sft.loading.description import read_spec
 from paddle_sft.loading.precision import set_matmuls
 from paddle_sft.loading.source import ModelSource, SourceWeights
@@ -157,7 +158,7 @@ class LanguageModel(ParallelDecoder):
         dtype: str | None = None,
         stop_token_ids: Iterable[int] = (),
         layout: str = "huggingface",
-    ) -> None:
+    ) -> Written:
         """Into an empty folder, which is None on all ranks but the first."""
         dtype = dtype or (self.adapter.dtype if self.adapter else dtype_name(self.parameters()[0]))
         if count_not_finite(self, dtype) > self.not_finite_before_training:
@@ -166,11 +167,12 @@ class LanguageModel(ParallelDecoder):
                 "lower learning_rate, or use bfloat16 in place of float16"
             )
         if self.adapter:
-            self.adapter.write_files(folder, dtype)
+            written = self.adapter.write_files(folder, dtype)
         else:
-            write_model(folder, self.architecture.config_json(dtype), whole_weights(self, dtype), layout)
+            written = write_model(folder, self.architecture.config_json(dtype), whole_weights(self, dtype), layout)
         if folder:
             write_generation_config(folder, self.generation_settings, self.stop_token_ids.union(stop_token_ids))
+        return written
 
 
 @contextmanager

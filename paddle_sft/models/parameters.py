@@ -1,7 +1,9 @@
 """How a rank's parameters correspond to the tensors of a Hugging Face weight file."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Protocol
 
 import ml_dtypes
@@ -14,7 +16,7 @@ from paddle_sft.models.parallelize import ParallelDecoder
 from paddle_sft.models.shapes import EMBEDDING, HEAD
 from paddle_sft.parallel.group import Group
 from paddle_sft.parallel.part import sum_of_squares
-from paddle_sft.parallel.placement import Index, Placement, collect, holders_of
+from paddle_sft.parallel.placement import Held, Index, Placement, collect, holders_of
 from paddle_sft.parallel.sharding import flat_range, held_values
 
 
@@ -22,10 +24,47 @@ class Readable(Protocol):
     def read(self, name: str, index: Index | None = None) -> np.ndarray: ...
 
 
+class StoredState(Protocol):
+    """An optimizer's state in a checkpoint, as `KIND/NAME`. Each tensor is laid out like the parameter `NAME`."""
+
+    folder: Path
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def read(self, name: str, index: Index) -> np.ndarray: ...
+
+
+@dataclass(frozen=True)
+class _InFile:
+    """The way between a whole parameter and its tensor in a weight file. All loading and saving goes through it."""
+
+    name: str
+    whole_shape: tuple[int, ...]
+
+    @property
+    def _is_transposed(self) -> bool:
+        """Paddle's linear layers hold [inputs, outputs]; the files hold [outputs, inputs]."""
+        return len(self.whole_shape) == 2 and not self.name.endswith((EMBEDDING, HEAD))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.whole_shape[::-1] if self._is_transposed else self.whole_shape
+
+    def read(self, files: Readable, index: Index) -> np.ndarray:
+        """A part of the parameter. `.T` moves no value: the device does that."""
+        return files.read(self.name, index[::-1]).T if self._is_transposed else files.read(self.name, index)
+
+    def tensor(self, whole: Callable[[bool], np.ndarray], dtype: str) -> LazyTensor:
+        """`whole` gives the parameter, or if asked its transpose."""
+
+        def read(transposed: bool) -> np.ndarray:
+            return whole(transposed).astype(dtype, copy=False)
+
+        return LazyTensor(self.shape, dtype, partial(read, self._is_transposed), partial(read, not self._is_transposed))
+
+
 @dataclass(frozen=True)
 class StoredParameter:
-    """Moves a parameter, or a tensor placed like it such as an optimizer's moment, between a rank and the files."""
-
     name: str
     parameter: paddle.Tensor
     placement: Placement
@@ -33,19 +72,20 @@ class StoredParameter:
     @property
     def shape(self) -> tuple[int, ...]:
         """Of the whole tensor, in the files."""
-        shape = self.placement.whole_shape
-        return shape[::-1] if _is_transposed(self.name, len(shape)) else shape
+        return _InFile(self.name, self.placement.whole_shape).shape
 
-    def assign(self, tensor: paddle.Tensor, files: Readable, name: str) -> None:
-        def read(index: Index) -> np.ndarray:
-            return files.read(name, index[::-1]).T if _is_transposed(name, len(index)) else files.read(name, index)
-
-        tensor.set_value(paddle.to_tensor(self.placement.cut(read)).astype(tensor.dtype))
+    def load(self, files: Readable) -> None:
+        in_file = _InFile(self.name, self.placement.whole_shape)
+        _assign(held_values(self.parameter), self.placement.cut(partial(in_file.read, files)))
 
 
-def _is_transposed(name: str, dimensions: int) -> bool:
-    """Paddle's linear layers hold [inputs, outputs]; the files hold [outputs, inputs]."""
-    return dimensions == 2 and not name.endswith((EMBEDDING, HEAD))
+def load_state(held: Held, state: StoredState) -> None:
+    for name, (placement, tensor) in held.items():
+        _assign(tensor, placement.cut(partial(state.read, name)))
+
+
+def _assign(tensor: paddle.Tensor, values: paddle.Tensor) -> None:
+    tensor.set_value(values.astype(tensor.dtype))
 
 
 def dtype_name(tensor: paddle.Tensor) -> str:
@@ -67,8 +107,8 @@ def stored_parameters(model: ParallelDecoder) -> dict[str, StoredParameter]:
 
 
 def load_weights(model: ParallelDecoder, files: Readable) -> None:
-    for name, stored in stored_parameters(model).items():
-        stored.assign(held_values(stored.parameter), files, name)
+    for stored in stored_parameters(model).values():
+        stored.load(files)
     load_packed(model, files)
 
 
@@ -77,17 +117,14 @@ def whole_weights(model: ParallelDecoder, dtype: str) -> Tensors:
     return {**packed_tensors(model, dtype), **whole_tensors(held, model.topology.world, dtype)}
 
 
-def whole_tensors(held: Mapping[str, tuple[Placement, paddle.Tensor]], world: Group, dtype: str = "float32") -> Tensors:
+def whole_tensors(held: Held, world: Group, dtype: str) -> Tensors:
     """The ranks' parts as the files hold them. Every rank must read each tensor, and the first gets its values."""
 
-    def lazy(name: str, holders: dict[Placement, int]) -> LazyTensor:
-        shape, own = next(iter(holders)).whole_shape, held[name][1] if name in held else None
-        if _is_transposed(name, len(shape)):
-            return LazyTensor(shape[::-1], dtype, lambda: collect(holders, own, world).T)
-        return LazyTensor(shape, dtype, lambda: collect(holders, own, world))
+    def lazy(name: str, holders: dict[Placement, list[int]]) -> LazyTensor:
+        own = held[name][1] if name in held else None
+        return _InFile(name, next(iter(holders)).whole_shape).tensor(partial(collect, holders, own, world), dtype)
 
-    placements = {name: placement for name, (placement, _) in held.items()}
-    return {name: lazy(name, holders) for name, holders in holders_of(placements, world).items()}
+    return {name: lazy(name, holders) for name, holders in holders_of(held, world).items()}
 
 
 @paddle.no_grad()

@@ -10,15 +10,13 @@ import paddle
 from paddle.optimizer.lr import LRScheduler
 
 from paddle_sft.config.training_keys import OptimizerKeys, RuleKeys
-from paddle_sft.formats.tensor_files import TensorFiles
-from paddle_sft.formats.tensor_writing import Tensors
 from paddle_sft.kernels.adamw import AdamWNumbers, adamw_step
 from paddle_sft.loading.model import LanguageModel
-from paddle_sft.models.parameters import StoredParameter, stored_parameters, whole_tensors
+from paddle_sft.models.parameters import StoredParameter, StoredState, load_state, stored_parameters
 from paddle_sft.optim.schedules import create_adapter_schedule
 from paddle_sft.optim.update import NonFiniteGradientError, Update
 from paddle_sft.parallel.part import Part, sum_of_squares
-from paddle_sft.parallel.placement import Placement
+from paddle_sft.parallel.placement import Held, Placement
 from paddle_sft.parallel.sharding import free_gradient, held_values, ranks_with_same_gradient, summed_gradient
 
 _EPSILON, _SMALLEST_RMS, _DECAY_EXPONENT = 1e-30, 1e-3, -0.8
@@ -195,24 +193,15 @@ class FusedUpdate(Update):
 
     # Checkpoints
 
-    def tensors(self) -> Tensors:
-        held = {name: (stored.placement, stored.parameter) for name, stored in self._state().items()}
-        return whole_tensors(held, self._model.topology.world)
+    def tensors(self) -> Held:
+        return {f"{kind}/{w.stored.name}": held for w in self._weights for kind, held in w.rule.state.items()}
 
     def counters(self) -> dict[str, Any]:
         return {"updates": self._updates}
 
-    def load(self, files: TensorFiles, counters: dict[str, Any]) -> None:
-        for name, stored in self._state().items():
-            stored.assign(stored.parameter, files, name)
+    def load(self, state: StoredState, counters: dict[str, Any]) -> None:
+        load_state(self.tensors(), state)
         self._updates = counters["updates"]
-
-    def _state(self) -> dict[str, StoredParameter]:
-        return {
-            f"{kind}/{weight.stored.name}": StoredParameter(weight.stored.name, tensor, placement)
-            for weight in self._weights
-            for kind, (placement, tensor) in weight.rule.state.items()
-        }
 
 
 class _Listener:

@@ -11,13 +11,12 @@ from paddle.optimizer.lr import LRScheduler
 
 from paddle_sft.config.training_keys import OptimizerKeys
 from paddle_sft.errors import InputError
-from paddle_sft.formats.tensor_files import TensorFiles
-from paddle_sft.formats.tensor_writing import Tensors
 from paddle_sft.kernels.adamw import AdamWNumbers, adamw_step
 from paddle_sft.loading.model import LanguageModel
-from paddle_sft.models.parameters import StoredParameter, stored_parameters, whole_tensors
+from paddle_sft.models.parameters import StoredParameter, StoredState, load_state, stored_parameters
 from paddle_sft.optim.update import Update
 from paddle_sft.parallel.part import sum_of_squares
+from paddle_sft.parallel.placement import Held
 from paddle_sft.parallel.sharding import ranks_with_same_gradient, unsliced_name
 from paddle_sft.parallel.wrappers import gradient_of, optimized_parameters, wrap
 
@@ -118,13 +117,12 @@ class OptimizerUpdate(Update):
 
     # Paddle keys an optimizer's state by generated names, and each rank has a part. Checkpoints go by weight name.
 
-    def tensors(self) -> Tensors:
-        held = {
+    def tensors(self) -> Held:
+        return {
             f"{kind}/{stored.name}": (stored.placement, tensor)
             for kind, stored, tensor in self._state()
             if not _is_counter(tensor, stored)
         }
-        return whole_tensors(held, self._world)
 
     def counters(self) -> dict[str, Any]:
         """Such as Adam's betas to the power of the next update's number. All weights have the same."""
@@ -133,22 +131,22 @@ class OptimizerUpdate(Update):
         scalars = {kind: value for part in of_ranks for kind, value in part.items()}
         return {"class": type(self._optimizer).__name__, "scalars": scalars}
 
-    def load(self, files: TensorFiles, counters: dict[str, Any]) -> None:
+    def load(self, state: StoredState, counters: dict[str, Any]) -> None:
         if (stored_class := counters.get("class", "AdamW")) != type(self._optimizer).__name__:
             raise InputError(
-                f"{files.folder} was trained with the optimizer {stored_class}, not {type(self._optimizer).__name__}; "
+                f"{state.folder} was trained with the optimizer {stored_class}, not {type(self._optimizer).__name__}; "
                 "restore that, or start anew from it with model_name_or_path"
             )
         powers = dict(zip(("beta1_pow_acc", "beta2_pow_acc"), counters.get("decay_powers", ()), strict=False))
         for kind, stored, tensor in self._state():
             if _is_counter(tensor, stored):
                 tensor.fill_(counters.get("scalars", powers)[kind])
-            elif f"{kind}/{stored.name}" in files.shapes:
-                stored.assign(tensor, files, f"{kind}/{stored.name}")
+            elif (name := f"{kind}/{stored.name}") in state:
+                load_state({name: (stored.placement, tensor)}, state)
             # A float32 run stores no master copies: its weights are exact.
             elif kind != "master":
                 raise InputError(
-                    f"{files.folder} did not train {stored.name}; train the same weights as it did, "
+                    f"{state.folder} did not train {stored.name}; train the same weights as it did, "
                     "or start anew from it with model_name_or_path"
                 )
 

@@ -10,8 +10,8 @@ import paddle
 from paddle import nn
 
 from paddle_sft.config.training_keys import OptimizerKeys
-from paddle_sft.formats.tensor_files import TensorFiles
-from paddle_sft.formats.tensor_writing import Tensors
+from paddle_sft.models.parameters import StoredState
+from paddle_sft.parallel.placement import Held
 
 logger = logging.getLogger(__name__)
 
@@ -70,15 +70,15 @@ class Update(ABC):
         """Of the next step."""
 
     @abstractmethod
-    def tensors(self) -> Tensors:
-        """The optimizer's state, whole, as `KIND/NAME` for the weight `NAME`."""
+    def tensors(self) -> Held:
+        """This rank's parts of the optimizer's state, as `KIND/NAME` for the weight `NAME`."""
 
     @abstractmethod
     def counters(self) -> dict[str, Any]:
         """The rest of that state, as JSON values."""
 
     @abstractmethod
-    def load(self, files: TensorFiles, counters: dict[str, Any]) -> None: ...
+    def load(self, state: StoredState, counters: dict[str, Any]) -> None: ...
 
     def logs(self) -> dict[str, float]:
         return {"grad_norm": self.grad_norm, **({"loss_scale": self.loss_scale.value} if self.loss_scale else {})}

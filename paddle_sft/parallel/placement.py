@@ -2,15 +2,27 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import paddle
+import paddle.nn.functional as F
 
 from paddle_sft.parallel.group import Group
+from paddle_sft.parallel.transfer import to_device, to_host
 
 Index = tuple[slice, ...]
+
+
+class Box(NamedTuple):
+    """A run of a part's flattened values, from `start` on, that makes a rectangle of the whole."""
+
+    start: int
+    shape: tuple[int, ...]
+    # Where it lies in the whole. This is smaller than `shape` where the box ends in padding.
+    place: Index
 
 
 @dataclass(frozen=True)
@@ -27,55 +39,95 @@ class Placement:
     def shape(self) -> tuple[int, ...]:
         return self.block_shape if self.flat is None else (self.flat[1] - self.flat[0],)
 
-    def cut(self, read: Callable[[Index], np.ndarray]) -> np.ndarray:
-        """This part, in float32, reading no more of the whole than the rows that it touches."""
+    def cut(self, read: Callable[[Index], np.ndarray]) -> paddle.Tensor:
+        """This part, on the device, reading no more of the whole than the rows that it touches."""
         row_size = math.prod(self.block_shape[1:])
         first, stop = self.flat or (0, math.prod(self.block_shape))
         rows = range(first // row_size, math.ceil(stop / row_size))
-        block = np.zeros((len(rows), *self.block_shape[1:]), np.float32)
-        in_whole, in_block = self._overlap(rows)
-        if block[in_block].size:
-            block[in_block] = read(in_whole)
-        return block.ravel()[first - rows.start * row_size :][: stop - first].reshape(self.shape)
+        index = self._in_whole([rows, *map(range, self.block_shape[1:])])
+        if not all(shape_of(index)):
+            return paddle.zeros(self.shape, "float32")
+        block, shape = to_device(read(index)), (len(rows), *self.block_shape[1:])
+        if shape != shape_of(index):
+            padding = [side for size, real in zip(shape, shape_of(index), strict=True) for side in (0, size - real)]
+            block = F.pad(block.astype("float32"), padding)
+        offset = first - rows.start * row_size
+        return block if self.flat is None else block.flatten()[offset : offset + stop - first].clone()
 
-    def _overlap(self, rows: range) -> tuple[Index, Index]:
-        """Where these rows of the block hold real values: as an index into the whole, and into the rows."""
-        spans = [(rows.start, min(rows.stop, self.block_shape[0])), *((0, size) for size in self.block_shape[1:])]
-        spans[self.axis] = (spans[self.axis][0] + self.start, spans[self.axis][1] + self.start)
-        spans = [(low, max(low, min(high, size))) for (low, high), size in zip(spans, self.whole_shape, strict=True)]
-        return tuple(slice(low, high) for low, high in spans), tuple(slice(high - low) for low, high in spans)
+    def boxes(self) -> Iterator[Box]:
+        """Together they hold each real value of the part once."""
+        size, start = math.prod(self.block_shape), 0
+        first, stop = self.flat or (0, size)
+        for spans in _rectangles(self.block_shape, first, min(stop, size)):
+            box = Box(start, tuple(map(len, spans)), self._in_whole(spans))
+            start += math.prod(box.shape)
+            if all(shape_of(box.place)):
+                yield box
+
+    def _in_whole(self, spans: list[range]) -> Index:
+        """Where a rectangle of the block has real values."""
+        index = []
+        for axis, (span, block, whole) in enumerate(zip(spans, self.block_shape, self.whole_shape, strict=True)):
+            shift = self.start if axis == self.axis else 0
+            index.append(slice(low := span.start + shift, max(low, min(min(span.stop, block) + shift, whole))))
+        return tuple(index)
 
 
-def assemble(parts: list[tuple[Placement, np.ndarray]]) -> np.ndarray:
-    if parts[0][1].shape == parts[0][0].whole_shape and len(parts) == 1:
-        return parts[0][1]
-    ranges_of_block = defaultdict(list)
-    for placement, values in sorted(parts, key=lambda part: part[0].flat or (0, 0)):
-        ranges_of_block[replace(placement, flat=None)].append(values.ravel())
-    whole = np.zeros(parts[0][0].whole_shape, np.float32)
-    for placement, ranges in ranges_of_block.items():
-        block = np.concatenate(ranges)[: math.prod(placement.shape)].reshape(placement.shape)
-        in_whole, in_block = placement._overlap(range(len(block)))
-        whole[in_whole] = block[in_block]
-    return whole
+# Name -> which part of that tensor a rank has, and its values.
+Held = Mapping[str, tuple[Placement, paddle.Tensor]]
 
 
-def holders_of(placements: Mapping[str, Placement], world: Group) -> dict[str, dict[Placement, int]]:
-    """For each tensor that any rank holds: its distinct parts, and the first rank that has each."""
-    holders: dict[str, dict[Placement, int]] = defaultdict(dict)
-    for rank, of_rank in enumerate(world.gather(placements)):
+def shape_of(index: Index) -> tuple[int, ...]:
+    return tuple(span.stop - span.start for span in index)
+
+
+def _rectangles(shape: tuple[int, ...], first: int, stop: int) -> Iterator[list[range]]:
+    """Of a range of flattened values. In a matrix: the end of one row, some whole rows, and the start of another."""
+    row_size = math.prod(shape[1:])
+    while first < stop:
+        row, offset = divmod(first, row_size)
+        if not offset and (count := (stop - first) // row_size):
+            yield [range(row, row + count), *map(range, shape[1:])]
+            first += count * row_size
+        else:
+            first = min(stop, (row + 1) * row_size)
+            for spans in _rectangles(shape[1:], offset, first - row * row_size):
+                yield [range(row, row + 1), *spans]
+
+
+def holders_of(held: Held, world: Group) -> dict[str, dict[Placement, list[int]]]:
+    """For each tensor that any rank holds: its distinct parts, and the ranks that have each."""
+    holders: dict[str, dict[Placement, list[int]]] = defaultdict(dict)
+    for rank, of_rank in enumerate(world.gather({name: placement for name, (placement, _) in held.items()})):
         for name, placement in of_rank.items():
-            holders[name].setdefault(placement, rank)
+            holders[name].setdefault(placement, []).append(rank)
     return holders
 
 
-def collect(holders: Mapping[Placement, int], own: paddle.Tensor | None, world: Group) -> np.ndarray:
+def collect(
+    holders: Mapping[Placement, list[int]], own: paddle.Tensor | None, world: Group, transposed: bool
+) -> np.ndarray:
     """The whole tensor on the first rank, and an empty array on the others. All must call this together."""
-    parts = []
-    for placement, rank in holders.items():
-        part: paddle.Tensor = own.detach().astype("float32") if own is not None and rank == world.rank else None
-        if world.is_first:
-            parts.append((placement, (world.receive(placement.shape, "float32", rank) if rank else part).numpy()))
-        elif part is not None:
-            world.send(part, 0)
-    return assemble(parts) if world.is_first else np.empty(0, np.float32)
+    if not world.is_first:
+        if own is not None and any(ranks[0] == world.rank for ranks in holders.values()):
+            world.send(own.detach().astype("float32"), 0)
+        return np.empty(0, np.float32)
+    parts = (
+        (placement, world.receive(placement.shape, "float32", ranks[0]) if ranks[0] else own)
+        for placement, ranks in holders.items()
+    )
+    return assemble(next(iter(holders)).whole_shape, parts, transposed)
+
+
+def assemble(shape: tuple[int, ...], parts: Iterator[tuple[Placement, paddle.Tensor]], transposed: bool) -> np.ndarray:
+    """On the host. The device holds one part at a time, and transposes it."""
+    order = -1 if transposed else 1
+    whole = np.empty(shape[::order], np.float32)
+    for placement, part in parts:
+        if placement.flat is None and placement.block_shape == shape:
+            return to_host(part, transposed)
+        flat = part.detach().flatten()
+        for box in placement.boxes():
+            values = to_host(flat[box.start : box.start + math.prod(box.shape)].reshape(box.shape), transposed)
+            whole[box.place[::order]] = values[tuple(map(slice, shape_of(box.place)))[::order]]
+    return whole

@@ -12,6 +12,7 @@ from paddle.nn.layer.layers import HookRemoveHelper
 from paddle_sft.config.hub import ADAPTER_CONFIG
 from paddle_sft.config.settings import SettingError
 from paddle_sft.errors import InputError
+from paddle_sft.formats.tensor_writing import Written
 from paddle_sft.models.modules.basic import ZEROS
 from paddle_sft.models.parallelize import ParallelDecoder, linear_share
 from paddle_sft.models.parameters import stored_parameters, whole_tensors
@@ -134,7 +135,7 @@ class Adapter:
             raise SettingError("sharding", "stage3 cannot change LoRA's 16-bit base; use stage2, or float32")
         self._model.float()
 
-    def write_files(self, folder: Path | None, dtype: str) -> None:
+    def write_files(self, folder: Path | None, dtype: str) -> Written:
         self.adopt_unfrozen()
         model, spec = self._model, self.spec
         if self.trains_base:
@@ -143,7 +144,8 @@ class Adapter:
         names = spec.shapes(model.architecture)
         own = [stored for stored in stored_parameters(model).values() if stored.name in names]
         held = {stored.name: (stored.placement, held_values(stored.parameter)) for stored in own}
-        write_adapter(folder, spec, model.architecture, self.base, whole_tensors(held, model.topology.world, dtype))
+        tensors = whole_tensors(held, model.topology.world, dtype)
+        return write_adapter(folder, spec, model.architecture, self.base, tensors)
 
     def load(self, checkpoint: Path) -> None:
         if not (checkpoint / ADAPTER_CONFIG).exists():
@@ -161,7 +163,7 @@ class Adapter:
             )
         for name, stored in stored_parameters(self._model).items():
             if name in saved.keys:
-                stored.assign(held_values(stored.parameter), saved, name)
+                stored.load(saved)
 
     def _train_fewer_rows(self, rows: dict[str, list[int]]) -> None:
         """A run goes on as it began, also if it began before its template's untrained tokens were looked for."""

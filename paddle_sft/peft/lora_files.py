@@ -16,7 +16,7 @@ from paddle_sft.config.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from paddle_sft.errors import InputError
 from paddle_sft.files import write_json
 from paddle_sft.formats.tensor_files import TensorFiles
-from paddle_sft.formats.tensor_writing import Tensors, write_tensors
+from paddle_sft.formats.tensor_writing import Tensors, Written, write_tensors
 from paddle_sft.models.config_fields import read_config_json
 from paddle_sft.models.shapes import EMBEDDING, HEAD, linear_shapes, table_names, weight_shapes
 from paddle_sft.models.spec import ModelSpec
@@ -96,7 +96,9 @@ def read_adapter(folder: Path, base: ModelSpec, with_notes: WithNotes | None = N
     return StoredAdapter(spec, architecture, files, keys)
 
 
-def write_adapter(folder: Path | None, spec: AdapterSpec, architecture: ModelSpec, base: str, tensors: Tensors) -> None:
+def write_adapter(
+    folder: Path | None, spec: AdapterSpec, architecture: ModelSpec, base: str, tensors: Tensors
+) -> Written:
     """`folder` is None on the ranks that only send their parts."""
 
     def key(name: str) -> str:
@@ -107,9 +109,11 @@ def write_adapter(folder: Path | None, spec: AdapterSpec, architecture: ModelSpe
     header = {_VERSION_KEY: str(FORMAT_VERSION)}
     header |= {name: json.dumps(note) for name, note in architecture.notes.items()}
     # peft reads no shards.
-    write_tensors(folder, Path(ADAPTER_WEIGHTS).stem, {key(n): t for n, t in tensors.items()}, header, may_shard=False)
+    stored = {key(name): tensor for name, tensor in tensors.items()}
+    written = write_tensors(folder, Path(ADAPTER_WEIGHTS).stem, stored, header, may_shard=False)
     if folder:
         write_json(folder / ADAPTER_CONFIG, _peft_config(spec, architecture, base))
+    return written
 
 
 def _peft_config(spec: AdapterSpec, architecture: ModelSpec, base: str) -> dict[str, Any]:

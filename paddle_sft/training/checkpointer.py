@@ -1,4 +1,4 @@
-"""Moving a run into a checkpoint and back. All ranks make each call together, and the first one writes."""
+"""Moving a run into a checkpoint and back. All ranks make each call together."""
 
 import logging
 import time
@@ -9,19 +9,20 @@ from typing import Any
 from paddlenlp.trainer import Trainer
 
 from paddle_sft.checkpoint import records
+from paddle_sft.checkpoint.optimizer_state import open_state, write_state
 from paddle_sft.checkpoint.records import TRAINER_STATE, Record
 from paddle_sft.checkpoint.run_folder import checkpoints_in, output_folder
 from paddle_sft.checkpoint.start import Identity, Start, training_settings
 from paddle_sft.config.hub import read_json_object
-from paddle_sft.config.settings import SFTConfig
+from paddle_sft.config.settings import SettingError, SFTConfig
 from paddle_sft.data.tokenizer import Tokenizer
-from paddle_sft.errors import StoppedError
+from paddle_sft.errors import InputError, StoppedError
 from paddle_sft.files import write_json
-from paddle_sft.formats.tensor_files import TensorFiles
-from paddle_sft.formats.tensor_writing import write_tensors
+from paddle_sft.formats.tensor_writing import Written
 from paddle_sft.loading.model import LanguageModel
 from paddle_sft.optim.schedules import last_stable_step
 from paddle_sft.optim.update import Update
+from paddle_sft.parallel.group import Group
 from paddle_sft.training import metrics_file
 from paddle_sft.training.run_state import RunState
 from paddle_sft.training.step_plan import Plan
@@ -39,17 +40,30 @@ def identity_of(model: LanguageModel, config: SFTConfig, plan: Plan) -> Identity
     }
 
 
+def check_every_rank_has(checkpoint: Path, world: Group) -> None:
+    """The first rank has checked its own copy. Nodes that share no folder each need one."""
+    problem = None
+    try:
+        records.read_record(checkpoint)
+    except InputError as error:
+        problem = getattr(error, "problem", str(error))
+    for rank, found in enumerate(world.gather(problem)):
+        if found:
+            remedy = "copy the whole folder there from the first node, or use a folder that all nodes share"
+            raise SettingError("resume_from_checkpoint", f"on the node of rank {rank}, {found}; {remedy}")
+
+
 def write_model_files(
     folder: Path | None,
     model: LanguageModel,
     tokenizer: Tokenizer,
     dtype: str | None = None,
     layout: str = "huggingface",
-) -> None:
+) -> Written:
     """`folder` is empty, and None on the ranks that only send their parts."""
     if folder:
         tokenizer.save_pretrained(folder)
-    model.write_files(folder, dtype, tokenizer.stop_token_ids(), layout)
+    return model.write_files(folder, dtype, tokenizer.stop_token_ids(), layout)
 
 
 class Checkpointer:
@@ -116,12 +130,15 @@ class Checkpointer:
 
     def _write(self, output_dir: Path, record: Record) -> None:
         started = time.perf_counter()
-        with records.new_checkpoint(output_dir, record) if self._topology.is_main else nullcontext() as folder:
-            write_model_files(folder, self._model, self._trainer.tokenizer)
+        world = self._topology.world
+        with records.new_checkpoint(output_dir, record) if world.is_first else nullcontext() as draft:
+            written = write_model_files(draft.folder if draft else None, self._model, self._trainer.tokenizer)
             if record["optimizer"] is not None:
-                write_tensors(folder, "optimizer", self._update.tensors())
-            if folder:
-                write_json(folder / TRAINER_STATE, self.trainer_state())
+                folder = output_dir / world.from_first(draft.folder.relative_to(output_dir) if draft else "")
+                written |= write_state(folder, self._update.tensors(), world)
+            if draft:
+                draft.written.update(written)
+                write_json(draft.folder / TRAINER_STATE, self.trainer_state())
         self._record, self.seconds_of_last_save = record, time.perf_counter() - started
 
     def trainer_state(self) -> dict[str, Any]:
@@ -141,7 +158,7 @@ class Checkpointer:
         if (best := self._run.best.step) is not None and (path.parent / f"checkpoint-{best}").is_dir():
             state.best_model_checkpoint = str(path.parent / f"checkpoint-{best}")
         if record["optimizer"] is not None:
-            self._update.load(TensorFiles(path, "optimizer"), record["optimizer"])
+            self._update.load(open_state(path, record), record["optimizer"])
         if self._trainer.lr_scheduler:
             self._trainer.lr_scheduler.step(record["schedule_step"])
         scale = record["loss_scale"] or (record["optimizer"] or {}).get("loss_scale")

@@ -18,7 +18,7 @@ from paddle_sft.loading.model import LanguageModel
 from paddle_sft.models.parameters import count_not_finite
 from paddle_sft.optim.update import Update
 from paddle_sft.parallel.topology import Topology
-from paddle_sft.training.checkpointer import Checkpointer, identity_of
+from paddle_sft.training.checkpointer import Checkpointer, check_every_rank_has, identity_of
 from paddle_sft.training.evaluating import Evaluation
 from paddle_sft.training.loop import TakeStep, TrainingLoop
 from paddle_sft.training.results import Baseline, prefixed_metrics, sample_counts
@@ -47,6 +47,7 @@ class Run:
         """Loads the weights of the checkpoint that the run goes on from, or else measures the untuned model."""
         self._start = self._topology.on_main(lambda: self._checked_start(choice))
         if self._start.checkpoint:
+            check_every_rank_has(self._start.checkpoint, self._topology.world)
             self._model.load_checkpoint(self._start.checkpoint)
         else:
             self._evaluate_untuned()

@@ -1,13 +1,9 @@
-import math
-
-import numpy as np
 import pytest
 
 from paddle_sft import InputError
 from paddle_sft.config.combinations import Degrees
 from paddle_sft.models.families import parse_architecture
 from paddle_sft.models.splitting import check_splits
-from paddle_sft.parallel.placement import Placement, assemble
 from tests.support.toys import LLAMA, random_rows, write_rows
 
 O2 = {"bf16": True, "fp16_opt_level": "O2"}
@@ -52,23 +48,3 @@ def test_a_model_that_does_not_divide_is_refused(degrees, expected):
         check_splits(
             parse_architecture({**LLAMA, "head_dim": 4, "num_attention_heads": 9, "num_key_value_heads": 3}), degrees
         )
-
-
-@pytest.mark.parametrize("seed", range(40))
-def test_each_rank_reads_only_its_part_and_the_parts_make_the_whole(seed):
-    random = np.random.default_rng(seed)
-    whole = random.normal(size=random.integers(1, 20, random.integers(1, 3))).astype(np.float32)
-    axis, tensor, shards = random.integers(whole.ndim), random.integers(1, 5), random.integers(1, 5)
-    block = tuple(math.ceil(size / tensor) if i == axis else size for i, size in enumerate(whole.shape))
-    length = math.ceil(math.prod(block) / shards) + random.integers(3)
-    parts = []
-    for tensor_rank, shard in random.permutation(list(np.ndindex(tensor, shards))):
-        flat = (shard * length, (shard + 1) * length) if shards > 1 else None
-        placement = Placement(whole.shape, block, axis, tensor_rank * block[axis], flat)
-
-        def read(index, placement=placement):
-            assert whole[index].size <= math.prod(placement.shape) + 2 * math.prod(block[1:])
-            return whole[index]
-
-        parts.append((placement, placement.cut(read)))
-    np.testing.assert_array_equal(assemble(parts), whole)

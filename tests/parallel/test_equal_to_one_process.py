@@ -8,6 +8,7 @@ import pytest
 from paddle_sft.commands.main import main
 from paddle_sft.parallel.sharding import LARGEST_WHOLE_PARAMETER
 from tests.support import toys
+from tests.support.checkpoints import read_state
 from tests.support.running import flags, launch_jobs, logged, make_trainer
 from tests.support.toys import assert_same_tensors, random_rows, read_lines, read_weights
 
@@ -159,13 +160,21 @@ def test_the_saved_model_and_checkpoint_are_whole_and_the_same(results, case):
     ours, expected = results(case)
     assert_same_tensors(read_weights(ours), read_weights(expected), 1e-5)
     # The first moment is a tenth of a gradient plus 0.09 of the one before: this holds them to 1e-5.
-    assert_same_tensors(*(read_weights(folder / "checkpoint-2", "optimizer") for folder in (ours, expected)), 1e-6)
+    assert_same_tensors(*(read_state(folder / "checkpoint-2") for folder in (ours, expected)), 1e-6)
 
 
 @each_case
 def test_a_checkpoint_of_one_process_resumes_to_the_same_weights(results, case):
     ours, expected = results(case)
     assert_same_tensors(read_weights(ours / "resumed"), read_weights(expected), 1e-5)
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.model == "tied"], ids=str)
+def test_one_process_resumes_from_the_parts_that_the_ranks_wrote(results, home, case):
+    ours, expected = results(case)
+    job = commands(home, Case(1, "alone", case.model, {}))[1][:-4]
+    assert main([*job, *flags(output_dir=ours / "back", resume_from_checkpoint=ours / "checkpoint-2")]) == 0
+    assert_same_tensors(read_weights(ours / "back"), read_weights(expected), 1e-5)
 
 
 @each_case

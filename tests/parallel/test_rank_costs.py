@@ -1,12 +1,15 @@
-"""What equal results hide on several ranks: whole weights under stage 3, and the size of a broadcast."""
+"""What equal results hide on several ranks: whole weights under stage 3, the size of a broadcast, and of a save."""
 
 import json
+import os
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
+from paddle_sft import InputError
 from tests.support import toys
+from tests.support.checkpoints import read_state
 from tests.support.running import launch_jobs, make_trainer
 
 
@@ -38,6 +41,24 @@ def send_a_large_value(model):
     assert max(len(str(call.args[1])) for call in gather.call_args_list) < len(value) / 10
 
 
+def save_and_count(model, home, is_shared):
+    """Without `is_shared`, the same path leads to another folder on each rank, as on nodes with disks of their own."""
+    from paddle_sft.parallel.group import Group
+
+    rank = os.environ["PADDLE_TRAINER_ID"]
+    (node := Path(home) / ("0" if is_shared else rank)).mkdir(parents=True, exist_ok=True)
+    os.chdir(node)
+    settings = {"sharding": "stage3", "max_steps": 2, "save_steps": 1, "per_device_train_batch_size": 2}
+    trainer = make_trainer(model, toys.random_rows(8), output_dir="out", **settings)
+    with mock.patch.object(Group, "send", autospec=True, side_effect=Group.send) as send:
+        trainer.train()
+    Path(home, f"sent.{rank}").write_text(str(sum(int(call.args[1].size) for call in send.call_args_list)))
+    if not is_shared:
+        again = make_trainer(model, toys.random_rows(8), output_dir="again", **settings)
+        with pytest.raises(InputError, match=r"on the node of rank 1, out/checkpoint-1 has no .* copy the whole folder"):
+            again.train("out/checkpoint-1")
+
+
 @pytest.fixture(scope="module")
 def launched(tmp_path_factory):
     folder = tmp_path_factory.mktemp("costs")
@@ -48,7 +69,8 @@ def launched(tmp_path_factory):
 
     counting = [job("count_whole_weights", result=folder / str(lora), lora=lora) for lora in (False, True)]
     doctor = ["doctor", "--self_test", "--sharding", "stage3"]
-    launch_jobs(2, folder, [[*counting, job("send_a_large_value"), doctor]])
+    saving = [job("save_and_count", home=folder / f"shared-{shared}", is_shared=shared) for shared in (True, False)]
+    launch_jobs(2, folder, [[*counting, *saving, job("send_a_large_value"), doctor]])
     return folder
 
 
@@ -56,6 +78,20 @@ def launched(tmp_path_factory):
 def test_no_sliced_weight_is_whole_after_a_step(launched, lora):
     for rank in range(2):
         assert json.loads((launched / f"{lora}.{rank}").read_text()) == [[6, 0], [6, 0]]
+
+
+def test_a_save_exchanges_the_weights_and_nothing_of_the_optimizers_state(launched):
+    sliced = 6 * toys.LLAMA["hidden_size"] * 1100
+    sent = [int((launched / f"shared-True/sent.{rank}").read_text()) for rank in range(2)]
+    # Two checkpoints, each with the second rank's half of the sliced weights, and a little padding.
+    assert sent == [0, pytest.approx(2 * sliced / 2, rel=0.01)]
+
+
+def test_nodes_that_share_no_folder_leave_the_same_checkpoint_on_the_first(launched):
+    shared, apart = (launched / f"shared-{shared}/0/out/checkpoint-2" for shared in (True, False))
+    toys.assert_same_tensors(read_state(apart), read_state(shared), 0)
+    assert not list((launched / "shared-False/1").rglob("*.safetensors"))
+    assert (launched / "logs/workerlog.0").read_text().count("so they send it the optimizer's state") == 1
 
 
 def test_the_self_test_passes_under_a_launch(launched):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.support.checkpoints import read_state
 from tests.support.running import flags, launch_jobs, logged
 from tests.support.toys import assert_same_tensors, read_lines, read_weights, words, write_model, write_rows
 
@@ -52,7 +53,7 @@ def test_one_token_on_one_rank_and_nine_on_the_other(two_ranks, command, tmp_pat
     command("train", **pair, output_dir=tmp_path, per_device_train_batch_size=2)
 
     def gradient(folder):
-        state = read_weights(folder / "checkpoint-1", "optimizer")
+        state = read_state(folder / "checkpoint-1")
         return {name: moment / 0.1 for name, moment in state.items() if name.startswith("moment1/")}
 
     assert losses(home / "pair") == pytest.approx(losses(tmp_path), abs=1e-5)
