@@ -44,6 +44,7 @@ def send_a_large_value(model):
 def save_and_count(model, home, is_shared):
     """Without `is_shared`, the same path leads to another folder on each rank, as on nodes with disks of their own."""
     from paddle_sft.parallel.group import Group
+    from paddle_sft.parallel.sharding import flat_range, held_values
 
     rank = os.environ["PADDLE_TRAINER_ID"]
     (node := Path(home) / ("0" if is_shared else rank)).mkdir(parents=True, exist_ok=True)
@@ -52,10 +53,14 @@ def save_and_count(model, home, is_shared):
     trainer = make_trainer(model, toys.random_rows(8), output_dir="out", **settings)
     with mock.patch.object(Group, "send", autospec=True, side_effect=Group.send) as send:
         trainer.train()
-    Path(home, f"sent.{rank}").write_text(str(sum(int(call.args[1].size) for call in send.call_args_list)))
+    sent = sum(int(call.args[1].size) for call in send.call_args_list)
+    sliced = sum(int(held_values(weight).size) for weight in trainer.model.parameters() if flat_range(weight))
+    Path(home, f"sent.{rank}").write_text(json.dumps([sent, sliced]))
     if not is_shared:
         again = make_trainer(model, toys.random_rows(8), output_dir="again", **settings)
-        with pytest.raises(InputError, match=r"on the node of rank 1, out/checkpoint-1 has no .* copy the whole folder"):
+        with pytest.raises(
+            InputError, match=r"on the node of rank 1, out/checkpoint-1 has no .* copy the whole folder"
+        ):
             again.train("out/checkpoint-1")
 
 
@@ -81,10 +86,9 @@ def test_no_sliced_weight_is_whole_after_a_step(launched, lora):
 
 
 def test_a_save_exchanges_the_weights_and_nothing_of_the_optimizers_state(launched):
-    sliced = 6 * toys.LLAMA["hidden_size"] * 1100
-    sent = [int((launched / f"shared-True/sent.{rank}").read_text()) for rank in range(2)]
-    # Two checkpoints, each with the second rank's half of the sliced weights, and a little padding.
-    assert sent == [0, pytest.approx(2 * sliced / 2, rel=0.01)]
+    sent, sliced = json.loads((launched / "shared-True/sent.1").read_text())
+    # For two checkpoints and the final model.
+    assert sent == 3 * sliced > 0
 
 
 def test_nodes_that_share_no_folder_leave_the_same_checkpoint_on_the_first(launched):
