@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from paddle_sft import __version__
 from paddle_sft.commands.doctor import diagnose, diagnosis_text
 from paddle_sft.commands.help import PURPOSES, command_help, overview
-from paddle_sft.commands.process import end_process, end_with_launcher
+from paddle_sft.commands.process import end_process, end_with_launcher, return_freed_memory_if_sliced
 from paddle_sft.config.hub import downloading_into
 from paddle_sft.config.settings import SFTConfig
 from paddle_sft.config.sources import read_config
@@ -62,6 +62,7 @@ def _run(name: str, arguments: list[str], as_json: bool) -> int:
     end_with_launcher()
     with _logging_to_stderr():
         config = read_config(arguments, name, launched_ranks())
+    return_freed_memory_if_sliced(config)
     run, describe = _command(name)
     with (
         _logging_to_stderr(config.log_level),

@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from paddle_sft.objectives.base import Watcher
     from paddle_sft.training.trainer import SFTTrainer
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_SMALLEST_RETURNED_BYTES = 2**17
 _PR_SET_PDEATHSIG = 1
 _CLEAR_LINE = "\r\x1b[K"
 
@@ -130,9 +131,21 @@ def choose_mkl_path() -> None:
         os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "7" if "avx512f" in facts else "5")
 
 
+def return_freed_memory_if_sliced(config: SFTConfig) -> None:
+    """Stage 3 makes and frees each weight in every pass. The holes would take more memory than the slicing saves."""
+    if config.sharding == "stage3" and launched_ranks() > 1 and _is_malloc_untuned():
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _SMALLEST_RETURNED_BYTES)
+        # glibc reads this only at a start. It makes `start_paddle` leave malloc alone.
+        os.environ["MALLOC_MMAP_THRESHOLD_"] = str(_SMALLEST_RETURNED_BYTES)
+
+
+def _is_malloc_untuned() -> bool:
+    return platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ)
+
+
 def _keep_freed_memory() -> None:
     """glibc hands each large freed tensor back to the system, and the next one then pays for every page again."""
-    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+    if _is_malloc_untuned():
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, -1)

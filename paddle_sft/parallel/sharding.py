@@ -1,9 +1,10 @@
 """fleet's sharding (ZeRO): stage 3 (FSDP) without ever holding the whole model, and which rank updates what."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import paddle
+import paddle.distributed as dist
 from paddle import nn
 from paddle.base.framework import EagerParamBase
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import GroupShardedStage3, _release_param
@@ -34,6 +35,65 @@ class SlicedModel(GroupShardedStage3):
             # fleet fetches ahead in the order in which layers end, which leaves stale copies if they nest.
             sync_comm=model.adapter is not None,
         )
+        self._topology = topology
+        # Autocast looks rows up in float32, and rounds every other matrix.
+        table = model.model.embed_tokens.weight
+        self._rounded = [
+            p for p in model.parameters() if flat_range(p) and p.dtype == paddle.float32 and p is not table
+        ]
+        model.register_forward_pre_hook(self._before_pass)
+
+    def _before_pass(self, *_: object) -> None:
+        """Under autocast fleet is handed 16-bit slices. It sends half the bytes, and no whole weight is cast."""
+        if not paddle.is_grad_enabled():
+            return
+        self._restore_slices()
+        for weight in self._rounded if paddle.is_autocast_enabled() else ():
+            weight.master_weight = weight.fw_storage
+            weight.fw_storage = weight.master_weight.detach().astype(paddle.get_autocast_dtype())
+
+    def _restore_slices(self) -> None:
+        for weight in self._rounded:
+            if weight.master_weight is not None:
+                weight.fw_storage, weight.master_weight = weight.master_weight, None
+                # A weight has the type of the last memory that it shared.
+                weight.fw_storage._share_buffer_to(weight)
+                weight._clear_data()
+                weight.status, weight.use_count = "part", 0
+                self._task_flow.full_param.pop(weight.name, None)
+
+    def end_pass(self) -> None:
+        """After a backward pass, which leaves the frozen weights whole in layers whose input has no gradient."""
+        self._free_frozen(self._layer.parameters())
+        self._restore_slices()
+
+    def _get_allreduce_fn(self, param: EagerParamBase) -> Callable[..., None]:
+        """fleet sums the whole gradient on every rank, though each keeps only its slice."""
+        free_weight = super()._get_allreduce_fn(param)
+
+        @paddle.no_grad()
+        def keep_slice(*_: object) -> None:
+            if param.name in self._task_flow.full_grad:
+                own = self._mean_of_slice(self._task_flow.full_grad.pop(param.name), param)
+                param.bw_storage = own if param.bw_storage is None else param.bw_storage.add_(own)
+                param.clear_gradient(False)
+            free_weight()
+
+        return keep_slice
+
+    def _mean_of_slice(self, gradient: paddle.Tensor, weight: EagerParamBase) -> paddle.Tensor:
+        """Over the data ranks. `gradient` is overwritten."""
+        (start, stop), shards, replicas = weight.flat_range, self._topology.shards, self._topology.replicas
+        # Divided first, so that the sum cannot overflow in float16.
+        gradient.scale_(1 / shards.size)
+        if gradient.place.is_cpu_place():
+            # Paddle's gloo groups have no reduce-scatter.
+            own = shards.sum_(gradient)._slice(start, stop).clone()
+        else:
+            own = paddle.empty([stop - start], gradient.dtype)
+            dist.stream.reduce_scatter(own, gradient, group=shards.handle)
+        own = own.astype("float32")
+        return own if replicas.size == 1 else replicas.sum_(own.scale_(1 / replicas.size))
 
     def _register_forward_all_hooks(self, layer: nn.Layer, task_flow: object) -> None:
         """fleet gathers each weight for the backward pass, but frees only those that get a gradient."""
@@ -43,13 +103,12 @@ class SlicedModel(GroupShardedStage3):
         def watch_input(_: nn.Layer, inputs: tuple[paddle.Tensor, ...]) -> None:
             # Once the input has its gradient, the backward pass is through this layer.
             if not inputs[0].stop_gradient and any(weight.stop_gradient for weight in weights):
-                inputs[0].register_hook(lambda _: self.free_frozen(weights))
+                inputs[0].register_hook(lambda _: self._free_frozen(weights))
 
         layer.register_forward_pre_hook(watch_input)
 
-    def free_frozen(self, weights: Iterable[paddle.Tensor] | None = None) -> None:
-        """Without `weights`, all that a backward pass has left whole: those of layers whose input has no gradient."""
-        for weight in self._layer.parameters() if weights is None else weights:
+    def _free_frozen(self, weights: Iterable[paddle.Tensor]) -> None:
+        for weight in weights:
             if weight.stop_gradient and flat_range(weight) and weight.status == "all":
                 weight.use_count = 1
                 _release_param([weight], self._param2buffer, self._rank, self._task_flow)
@@ -65,14 +124,16 @@ def flat_range(parameter: paddle.Tensor) -> tuple[int, int] | None:
 
 
 def held_values(parameter: paddle.Tensor) -> paddle.Tensor:
-    return parameter.fw_storage if flat_range(parameter) else parameter
+    if not flat_range(parameter):
+        return parameter
+    return parameter.fw_storage if parameter.master_weight is None else parameter.master_weight
 
 
 def unsliced_values(parameter: paddle.Tensor, topology: Topology) -> paddle.Tensor:
     """All shards must call this together."""
     if not flat_range(parameter):
         return parameter
-    whole = paddle.concat(topology.shards.gather_tensors(parameter.fw_storage))
+    whole = paddle.concat(topology.shards.gather_tensors(held_values(parameter)))
     return whole[: math.prod(parameter.shape)].reshape(parameter.shape)
 
 

@@ -32,7 +32,6 @@ from paddle_sft.optim.lomo import FusedUpdate
 from paddle_sft.optim.optimizer_update import AdamW
 from paddle_sft.optim.schedules import create_schedule
 from paddle_sft.optim.update import Update
-from paddle_sft.parallel.device import compute_dtype
 from paddle_sft.parallel.pipeline import Pipeline
 from paddle_sft.parallel.topology import SAME_SETTINGS_EVERYWHERE, join_ranks
 from paddle_sft.quantization.data import CalibrationRows
@@ -306,9 +305,7 @@ def _prepared(model: LanguageModel, args: SFTConfig) -> SFTConfig:
     use_bfloat16_if_asked(model, config)
     if model.adapter and model.adapter.is_wider_than_base():
         model.adapter.adopt_unfrozen()
-    # The backward pass keeps autocast's copy of each weight: under stage 3, the whole model on each rank.
-    casts_slices = compute_dtype(config) != "float32" and model.topology.degrees.sharding_stage == 3
-    model.enable_recompute = config.recompute or (casts_slices and model.parameters()[0].dtype == paddle.float32)
+    model.enable_recompute = config.recompute
     model.neftune_alpha = config.neftune_alpha
     if model.topology.pipeline.is_last:
         model.lm_head.keeps_logits_split = config.tensor_parallel_output

@@ -38,10 +38,10 @@ def estimate_memory(
     adapter = source.adapter.trained_values(architecture) if source.adapter else 0
     base = sum(sizes) if source.trains_base or not source.adapter else 0
     weight_bytes = 2 if is_16_bit and not base else trained_bytes
-    # Autocast makes a 16-bit copy of each weight, which the backward pass keeps. Under stage 3 it makes them again.
+    # Autocast makes a 16-bit copy of each weight, which the backward pass keeps. Stage 3 casts only its slices.
     is_cast = is_16_bit and weight_bytes == 4
-    recomputes = config.recompute or (is_cast and stage == 3)
-    casts = 2 * sum(sizes) / (architecture.num_layers if recomputes else 1) if is_cast else 0
+    cast_parts = degrees.shards if stage == 3 else architecture.num_layers if config.recompute else 1
+    casts = 2 * sum(sizes) / cast_parts if is_cast else 0
     # LOMO keeps nothing for the base, and AdaLomo next to nothing.
     kept = adapter + (0 if config.fuses_update else base)
     tokens, trained_tokens = _largest_pass(dataset, config, on_cpu)
@@ -49,7 +49,7 @@ def estimate_memory(
     logits = min(trained_tokens * architecture.vocab_size, LOGITS_PER_CHUNK)
     # The head's gradient waits for the embedding's, and both are whole tables.
     passing = 4 * (logits + (2 * table if base else 0))
-    saved = tokens * _values_of_token(architecture, recomputes, degrees, on_cpu) * (2 if is_16_bit else 4)
+    saved = tokens * _values_of_token(architecture, config.recompute, degrees, on_cpu) * (2 if is_16_bit else 4)
     is_one_pass = config.gradient_accumulation_steps == 1 and tokens < config.pass_limit(on_cpu)
     if is_one_pass and stage < 2 and not on_cpu:
         # No gradient exists before the backward pass, which frees the copies and the activations as it goes.

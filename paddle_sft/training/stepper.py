@@ -67,7 +67,7 @@ class Stepper:
             for one in passes:
                 self._run_pass(one, index)
                 if topology.degrees.sharding_stage == 3:
-                    self._model.sliced.free_frozen()
+                    self._model.sliced.end_pass()
         self._loss.running = None
         if self._pipeline:
             with trainer.autocast_smart_context_manager():

@@ -2,6 +2,9 @@
 
 import json
 import os
+import platform
+import subprocess
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -100,3 +103,30 @@ def test_nodes_that_share_no_folder_leave_the_same_checkpoint_on_the_first(launc
 
 def test_the_self_test_passes_under_a_launch(launched):
     assert "| 2 ranks = one plain pass | passed |" in (launched / "logs/workerlog.0").read_text()
+
+
+FREEING = """
+import sys
+from paddle_sft import SFTConfig
+from paddle_sft.commands import process
+
+def resident():
+    return int(open("/proc/self/statm").read().split()[1])
+
+process.return_freed_memory_if_sliced(SFTConfig(sharding=sys.argv[1]))
+process._keep_freed_memory()
+bytearray(2**24)  # Left to itself, glibc now keeps smaller blocks.
+start, blocks = resident(), [bytearray(b"1") * 2**19 for _ in range(400)]
+full = resident()
+del blocks[::2]
+print((full - resident()) / (full - start))
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's malloc is tuned")
+@pytest.mark.parametrize(("sharding", "share"), [("stage3", 0.5), ("stage2", 0)])
+def test_only_a_rank_of_stage_3_gives_freed_memory_back(sharding, share):
+    untuned = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}
+    command = [sys.executable, "-c", FREEING, sharding]
+    printed = subprocess.check_output(command, env={**untuned, "PADDLE_TRAINERS_NUM": "2"})
+    assert float(printed) == pytest.approx(share, abs=0.05)
