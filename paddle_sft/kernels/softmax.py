@@ -16,7 +16,8 @@ def _compiled_argmax(logits: paddle.Tensor) -> paddle.Tensor:
 def _portable_exponentiate(logits: paddle.Tensor, peaks: paddle.Tensor) -> paddle.Tensor:
     # One long float32 sum loses the many tiny terms that come after a large one, and the loss reads too low.
     blocks = logits.subtract_(peaks.unsqueeze(1)).exp_().reshape([len(logits), -1, math.gcd(logits.shape[1], 32)])
-    return blocks.sum(-1).sum(-1, dtype="float64").astype("float32")
+    # An accelerator sums in a tree, which keeps them, and may have no float64.
+    return blocks.sum(-1).sum(-1, dtype="float64" if logits.place.is_cpu_place() else "float32").astype("float32")
 
 
 def _compiled_exponentiate(logits: paddle.Tensor, peaks: paddle.Tensor) -> paddle.Tensor:

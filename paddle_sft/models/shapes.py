@@ -7,8 +7,9 @@ from paddle_sft.formats.quantized_config import Scheme
 from paddle_sft.models.spec import AttentionSpec, ExpertsSpec, LayerSpec, LinearSpec, MLPSpec, ModelSpec, NormSpec
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-# The most that a loss holds at a time: 256 MiB of float32.
-LOGITS_PER_CHUNK = 2**26
+# The most that a loss holds at a time: 256 MiB of float32 on a CPU. Each chunk reads the whole head and adds to its
+# gradient, which would hold an accelerator up, so there it is 1 GiB.
+LOGITS_PER_CHUNK, LOGITS_PER_ACCELERATOR_CHUNK = 2**26, 2**28
 _Named = tuple[str, LinearSpec | NormSpec]
 
 

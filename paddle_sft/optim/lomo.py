@@ -32,12 +32,9 @@ class Rule:
         self.state: dict[str, tuple[Placement, paddle.Tensor]] = {}
 
     def apply(self, values: paddle.Tensor, grad: paddle.Tensor, rate: float, update_number: int) -> None:
-        self._descend(values, grad, rate)
-
-    def _descend(self, values: paddle.Tensor, direction: paddle.Tensor, rate: float) -> None:
         if self._weight_decay:
             values.scale_(1 - rate * self._weight_decay)
-        values.subtract_(direction.scale_(rate))
+        values.subtract_(grad.scale_(rate))
 
     def _average(self, kind: str, newest: paddle.Tensor, kept: float) -> paddle.Tensor:
         return self.state[kind][1].scale_(kept).add_(newest * (1 - kept))
@@ -67,9 +64,11 @@ class AdaLomo(Rule):
         else:
             direction = grad.multiply_(self._average("moment2", grad * grad + _EPSILON, kept).rsqrt())
         direction_rms, values_rms = part.root_mean_squares(direction, values)
-        if direction_rms > 1:
-            direction.scale_(1 / direction_rms)
-        self._descend(values, direction, rate * max(_SMALLEST_RMS, values_rms))
+        # The factors stay tensors, since reading one would wait for the device.
+        own_rate = values_rms.clip(min=_SMALLEST_RMS) * rate
+        if self._weight_decay:
+            values.multiply_(1 - own_rate * self._weight_decay)
+        values.subtract_(direction.multiply_(own_rate / direction_rms.clip(min=1.0)))
 
 
 class AdamW(Rule):

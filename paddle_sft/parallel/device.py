@@ -3,6 +3,7 @@
 import logging
 import sys
 from functools import cache
+from importlib import import_module
 
 import paddle
 
@@ -64,6 +65,9 @@ def can_multiply(dtype: str) -> bool:
 @cache
 def _working_dtype(device: str, dtype: str) -> str:
     if can_multiply(dtype):
+        if dtype == "bfloat16":
+            # Autocast knows four plug-in devices by name, and would stay off on another that has just shown it can.
+            vars(import_module("paddle.amp.auto_cast"))["_is_custom_device_bfloat16_supported"] = lambda: True
         return dtype
     logger.warning("Paddle cannot multiply %s matrices on %s: computing in float32", dtype, device)
     return "float32"

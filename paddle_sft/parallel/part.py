@@ -22,9 +22,9 @@ class Part:
         is_split = placement.block_shape != placement.whole_shape
         self._groups = [topology.tensor] * is_split + [topology.shards] * (placement.flat is not None)
 
-    def root_mean_squares(self, *tensors: paddle.Tensor) -> list[float]:
+    def root_mean_squares(self, *tensors: paddle.Tensor) -> list[paddle.Tensor]:
         sums = self._sum(paddle.concat([sum_of_squares(tensor).flatten() for tensor in tensors]))
-        return [math.sqrt(total / math.prod(self.placement.whole_shape)) for total in sums.tolist()]
+        return (sums / float(math.prod(self.placement.whole_shape))).sqrt().unbind()
 
     def row_and_column_means(self, values: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
         (height, width), (top, left) = self.placement.whole_shape, self._corner()

@@ -141,7 +141,7 @@ class DecoderBackend:
         with self.holding_folder(), explaining_lack_of_memory(config), closing(self._progress), ignoring:
             run.begin(choice)
             update = create_update(trainer, plan.total_steps, has_own_schedule="create_scheduler" in hooks)
-            self._stepper = Stepper(trainer, update, self._loss, self._pipeline, hooks)
+            self._stepper = Stepper(trainer, update, self._loss, self._pipeline, hooks, self.stop)
             metrics = run.train(update, self._stepper.take_step)
             metrics["train_samples"] = self._data.sample_count() or self._state.meter.run.examples
             if folder := output_folder(config):

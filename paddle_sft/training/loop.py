@@ -166,7 +166,7 @@ class TrainingLoop:
     def _save_and_stop_if_due(self) -> None:
         """After all that is logged and evaluated at the step, so that a resumed run repeats none of it."""
         control, checkpointer, config = self._control, self._checkpointer, self._config
-        signal = max(self._topology.world.gather(self._stop.signal))
+        signal = self._agreed_signal()
         is_kept = bool(control.should_save or signal or checkpointer.starts_decay())
         # The last step's weights are the result as they are.
         is_best = self._run.best.step == self._state.global_step
@@ -178,6 +178,14 @@ class TrainingLoop:
             self._emit("on_save")
         if signal:
             self._leave(signal)
+
+    def _agreed_signal(self) -> int:
+        """Asking the ranks waits for their devices, so a plain step goes by what they said with its losses."""
+        control, world = self._control, self._topology.world
+        is_plain = not (control.should_save or control.should_training_stop)
+        if world.size > 1 and is_plain and self._evaluated_step != self._state.global_step:
+            return self._stop.shared_signal
+        return max(world.gather(self._stop.signal))
 
     def _leave(self, signal: int) -> None:
         self._emit("on_train_end", metrics_dumper=None)

@@ -9,7 +9,13 @@ from paddle_sft.config.combinations import Degrees
 from paddle_sft.config.settings import SFTConfig
 from paddle_sft.datasets.packed import PackedDataset
 from paddle_sft.loading.source import ModelSource
-from paddle_sft.models.shapes import LOGITS_PER_CHUNK, linear_schemes, linear_shapes, weight_shapes
+from paddle_sft.models.shapes import (
+    LOGITS_PER_ACCELERATOR_CHUNK,
+    LOGITS_PER_CHUNK,
+    linear_schemes,
+    linear_shapes,
+    weight_shapes,
+)
 from paddle_sft.models.spec import ExpertsSpec, LayerSpec, ModelSpec
 
 # Python with Paddle and PaddleNLP imported, or a GPU's context and workspaces.
@@ -46,9 +52,9 @@ def estimate_memory(
     kept = adapter + (0 if config.fuses_update else base)
     tokens, trained_tokens = _largest_pass(dataset, config, on_cpu)
     table = architecture.vocab_size * architecture.hidden_size
-    logits = min(trained_tokens * architecture.vocab_size, LOGITS_PER_CHUNK)
-    # The head's gradient waits for the embedding's, and both are whole tables.
-    passing = 4 * (logits + (2 * table if base else 0))
+    logits = min(trained_tokens * architecture.vocab_size, LOGITS_PER_CHUNK if on_cpu else LOGITS_PER_ACCELERATOR_CHUNK)
+    # 16-bit logits are widened. The head's gradient waits for the embedding's, and both are whole tables.
+    passing = (6 if is_16_bit else 4) * logits + (8 * table if base else 0)
     saved = tokens * _values_of_token(architecture, config.recompute, degrees, on_cpu) * (2 if is_16_bit else 4)
     is_one_pass = config.gradient_accumulation_steps == 1 and tokens < config.pass_limit(on_cpu)
     if is_one_pass and stage < 2 and not on_cpu:

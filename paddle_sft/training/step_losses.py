@@ -1,6 +1,7 @@
 """What the passes of one step have given, for the log and for naming the rows of a step that is not finite."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,7 +11,9 @@ from paddle_sft.data.batch import Batch
 from paddle_sft.errors import RunError
 from paddle_sft.objectives.criterion import Losses
 from paddle_sft.parallel.topology import Topology
+from paddle_sft.parallel.totals import Name, Totals, sum_dtype
 from paddle_sft.training.run_state import Sums
+from paddle_sft.training.stopping import StopRequest
 
 _MOST_NAMED = 64
 
@@ -23,35 +26,45 @@ class StepLosses:
     step: int
     # The `file:line` of this rank's rows.
     places: list[str]
+    # Whether sets are mixed, and each has a loss of its own in the log.
+    has_sources: bool
     shares: list[paddle.Tensor] = field(default_factory=list)
     # The same of what is logged beside the loss, by name.
     metric_shares: dict[str, list[paddle.Tensor]] = field(default_factory=dict)
     # Each pass's batch, and its losses without their graph.
     by_pass: list[tuple[Batch, Losses]] = field(default_factory=list)
 
-    def checked_sums(self, by_source: bool = False) -> Sums:
-        """Over all ranks, which must call this together. They all raise if the loss is not finite."""
-        own, total = Sums(), Sums(steps=1)
+    def checked_sums(self, totals: Totals, stop: StopRequest) -> Sums:
+        """Over all ranks, which must call this together. They all raise if the loss is not finite.
+
+        The same exchange tells `stop` of the other ranks' signals.
+        """
+        own: dict[Name, paddle.Tensor | float] = {("signal", str(stop.signal)): 1}
         # Only the last pipeline stage has losses, and tensor-parallel ranks have the same ones.
         if self.topology.tensor.is_first and self.shares:
-            columns = [self.shares, *self.metric_shares.values()]
-            own.loss, *values = paddle.stack([sum(s.astype("float64").sum() for s in c) for c in columns]).tolist()
-            own.metrics = dict(zip(self.metric_shares, values, strict=True))
-            if by_source:
-                self._add_sources(own)
-        for part in self.topology.world.gather(own):
-            total.add(part)
-        if not math.isfinite(total.loss + total.metrics.get("aux_loss", 0.0)):
+            columns = {("loss", ""): self.shares, **{("metric", n): c for n, c in self.metric_shares.items()}}
+            own |= {name: sum(s.astype(sum_dtype()).sum() for s in shares) for name, shares in columns.items()}
+            own |= self._by_source()
+        kinds: dict[str, dict[str, float]] = defaultdict(dict)
+        for (kind, name), total in totals.of(own).items():
+            kinds[kind][name] = total
+        stop.shared_signal = max(map(int, kinds["signal"]))
+        sources = {name: [loss, kinds["source tokens"][name]] for name, loss in kinds["source loss"].items()}
+        sums = Sums(steps=1, loss=kinds["loss"].get("", 0.0), metrics=kinds["metric"], sources=sources)
+        if not math.isfinite(sums.loss + sums.metrics.get("aux_loss", 0.0)):
             raise self.not_finite("loss")
-        return total
+        return sums
 
-    def _add_sources(self, sums: Sums) -> None:
-        for batch, output in (pair for pair in self.by_pass if pair[0].sources):
-            sources, losses = np.array(batch.sources)[output.examples], output.losses.numpy()
-            weights = np.ones(len(losses)) if output.weights is None else output.weights.astype(np.float64)
-            for source in set(sources[weights > 0].tolist()):
-                is_own = sources == source
-                sums.add_to_source(source, float(losses[is_own] @ weights[is_own]), float(weights[is_own].sum()))
+    def _by_source(self) -> dict[Name, paddle.Tensor | float]:
+        sums: dict[Name, paddle.Tensor | float] = defaultdict(float)
+        for batch, output in (pair for pair in self.by_pass if self.has_sources and pair[0].sources):
+            sources, losses = np.array(batch.sources)[output.examples], output.losses.astype(sum_dtype())
+            weights = np.ones(len(sources)) if output.weights is None else output.weights.astype(np.float64)
+            for source in sorted(set(sources[weights > 0].tolist())):
+                own = weights * (sources == source)
+                sums["source loss", source] += (losses * paddle.to_tensor(own.astype(sum_dtype()))).sum()
+                sums["source tokens", source] += float(own.sum())
+        return sums
 
     def not_finite(self, what: str) -> RunError:
         """Every rank must call this."""

@@ -16,21 +16,30 @@ from paddle_sft.objectives.criterion import Forward, Losses
 from paddle_sft.objectives.inputs import Inputs, inputs_of
 from paddle_sft.optim.update import NonFiniteGradientError, Update
 from paddle_sft.parallel.pipeline import Activations, Pipeline
+from paddle_sft.parallel.totals import Totals
 from paddle_sft.training.callbacks import emit
 from paddle_sft.training.pass_loss import PassLoss
 from paddle_sft.training.run_state import Sums
 from paddle_sft.training.step_losses import StepLosses
 from paddle_sft.training.step_plan import ForwardPass, Step
+from paddle_sft.training.stopping import StopRequest
 
 
 class Stepper:
     def __init__(
-        self, trainer: Trainer, update: Update, loss: PassLoss, pipeline: Pipeline | None, hooks: Collection[str]
+        self,
+        trainer: Trainer,
+        update: Update,
+        loss: PassLoss,
+        pipeline: Pipeline | None,
+        hooks: Collection[str],
+        stop: StopRequest,
     ) -> None:
         """`hooks` names the trainer's methods that the user has overridden."""
         self._trainer, self._update, self._loss, self._pipeline = trainer, update, loss, pipeline
         self._model: LanguageModel = trainer.model
         self._config: SFTConfig = trainer.config
+        self._totals, self._stop = Totals(self._model.topology.world), stop
         self._has_own_step, self._has_own_loss = "training_step" in hooks, "compute_loss" in hooks
         self._takes_step_control = "step_control" in inspect.signature(trainer.training_step).parameters
 
@@ -60,7 +69,9 @@ class Stepper:
         paddle.seed(int(np.random.SeedSequence([self._config.seed, number, topology.world.rank]).generate_state(1)[0]))
         self._update.model.train()
         self._loss.criterion.begin(number)
-        self._record = StepLosses(topology, number + 1, [place for one in step.passes for place in one.batch.places])
+        places = [place for one in step.passes for place in one.batch.places]
+        has_sources = any(source for one in step.passes for source in one.batch.sources)
+        self._record, self._is_summed = StepLosses(topology, number + 1, places, has_sources), self._is_repeat
         for index, passes in enumerate(step.micro_batches):
             if index:
                 emit(trainer, "on_substep_end")
@@ -73,8 +84,9 @@ class Stepper:
             with trainer.autocast_smart_context_manager():
                 stages = [partial(self._run_stage, one, self._loss.criterion.loss_of(one.batch)) for one in step.passes]
                 self._pipeline.run(stages)
-        has_sources = any(source for one in step.passes for source in one.batch.sources)
-        self._sums, self._is_repeat = self._record.checked_sums(has_sources), True
+        if not self._is_summed:
+            self._sums = self._record.checked_sums(self._totals, self._stop)
+        self._is_repeat = True
 
     def _run_pass(self, one: ForwardPass, index: int) -> None:
         trainer, scale = self._trainer, self._update.loss_scale
@@ -108,10 +120,10 @@ class Stepper:
         return loss.detach()
 
     def _backward(self, loss: paddle.Tensor) -> None:
-        if self._config.fuses_update and not self._has_own_step:
-            # This backward pass changes the weights.
+        if self._config.fuses_update and not (self._has_own_step or self._is_repeat):
+            # This backward pass changes the weights, and is the step's only one.
             self._record.shares.append(loss.detach())
-            self._record.checked_sums()
+            self._sums, self._is_summed = self._record.checked_sums(self._totals, self._stop), True
             self._record.shares.pop()
         self._scaled(loss).backward()
 

@@ -11,6 +11,8 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.signal = 0
+        # The highest of all ranks, when they last summed their losses.
+        self.shared_signal = 0
         # Not while several ranks hold unsaved weights: once they are out of step, they cannot save them together.
         self.may_cut_evaluation = False
         self._is_evaluating = False

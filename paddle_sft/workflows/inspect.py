@@ -65,4 +65,7 @@ def _has_accelerator_build() -> bool:
     """By what is installed, since importing Paddle takes seconds. A plug-in device is a package or a folder."""
     names = (str(package.metadata["Name"]).lower().replace("_", "-") for package in distributions())
     is_build = re.compile(r"paddlepaddle-.+|paddle-(custom-.+|intel-hpu|sdaa|metax-gpu|iluvatar-gpu)").fullmatch
-    return bool(os.environ.get("CUSTOM_DEVICE_ROOT")) or any(map(is_build, names))
+    builds = set(filter(is_build, names))
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        builds.discard("paddlepaddle-gpu")
+    return bool(os.environ.get("CUSTOM_DEVICE_ROOT") or builds)

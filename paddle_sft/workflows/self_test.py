@@ -27,7 +27,7 @@ from paddle_sft.loading.tiny import create_tiny_model
 from paddle_sft.objectives.causal_lm import token_losses
 from paddle_sft.parallel.device import can_multiply, device_kind
 from paddle_sft.parallel.part import sum_of_squares
-from paddle_sft.parallel.topology import join_ranks
+from paddle_sft.parallel.topology import Topology, join_ranks
 from paddle_sft.training.callbacks import Progress
 from paddle_sft.training.trainer import SFTTrainer
 
@@ -36,6 +36,8 @@ _STEPS, _ROWS = 4, 8
 _MLP_WIDTH = 576
 # A GPU adds up in any order, and may round float32 matmuls to TF32.
 _CLOSE_ON_CPU, _CLOSE_ON_ACCELERATOR, _CLOSE_IN_16_BITS = 1e-4, 2e-3, 0.02
+_PRECISIONS: dict[str, dict[str, object]] = {"bfloat16": {"bf16": True}, "float16": {"fp16": True, "scale_loss": 256}}
+_LORA: dict[str, object] = {"lora": True, "lora_dropout": 0.0, "train_unseen_tokens": False}
 
 Outcome = Literal["passed", "failed", "skipped"]
 
@@ -95,18 +97,23 @@ class _Runs:
         has_o2 = device_kind() != "cpu" and self._topology.degrees.sharding_stage < 2
         for dtype in _half_types():
             for level in ("O1", "O2") if has_o2 else ("O1",):
-                precision = {"bf16": True} if dtype == "bfloat16" else {"fp16": True, "scale_loss": 256}
-                run = partial(self._train, **precision, fp16_opt_level=level)
-                yield self._compared(
-                    f"{dtype} under {level} = float32", lambda run=run: run()[:_STEPS], _CLOSE_IN_16_BITS
-                )
+                run = partial(self._losses, **_PRECISIONS[dtype], fp16_opt_level=level)
+                yield self._compared(f"{dtype} under {level} = float32", run, _CLOSE_IN_16_BITS)
         yield self._compared("packed = unpacked", lambda: self._train(packing=True, max_length=512), self._close)
-        yield self._compared(f"{self._topology.world.size} ranks = one plain pass", self._one_pass, self._close)
+        on_ranks = f"{self._topology.world.size} ranks = one plain pass"
+        yield self._compared(on_ranks, self._one_pass, self._close)
+        yield self._compared(f"LoRA on {on_ranks}", partial(self._one_pass, **_LORA), self._close, **_LORA)
+        for dtype in _half_types()[:1]:
+            run = partial(self._losses, **_PRECISIONS[dtype], **_LORA)
+            yield self._compared(f"LoRA in {dtype} = float32", run, _CLOSE_IN_16_BITS, **_LORA)
         yield self._compared("resumed = unbroken", self._resumed, self._close)
 
-    def _compared(self, name: str, measure: Callable[..., list[float | None]], limit: float) -> Check:
+    def _compared(
+        self, name: str, measure: Callable[..., list[float | None]], limit: float, **settings: object
+    ) -> Check:
+        """With a float32 run that has `settings`."""
         try:
-            pairs = zip(measure(), self._plain(), strict=False)
+            pairs = zip(measure(), self._plain(**settings), strict=False)
             gaps = [abs(found - expected) for found, expected in pairs if found is not None and expected is not None]
         except _SkipError as reason:
             return Check(check=name, outcome="skipped", detail=str(reason))
@@ -127,14 +134,18 @@ class _Runs:
         steps = [logs for logs in trainer.state.log_history if "loss" in logs]
         return [*(logs["loss"] for logs in steps), steps[0]["grad_norm"]]
 
-    def _one_pass(self) -> list[float | None]:
+    def _losses(self, **settings: object) -> list[float | None]:
+        return self._train(None, **settings)[:_STEPS]
+
+    def _one_pass(self, **settings: object) -> list[float | None]:
         """The first step, by a whole model on this rank alone."""
-        model = LanguageModel.from_pretrained(self._folder)
-        tokenizer = model_source(self._config.replace(model_name_or_path=self._folder)).tokenizer
-        examples = PackedDataset(self._rows, tokenizer, self._config).examples
+        source = model_source(self._config.replace(model_name_or_path=self._folder, **settings))
+        model = LanguageModel.from_pretrained(self._folder, "float32", Topology(), source)
+        examples = PackedDataset(self._rows, source.tokenizer, self._config).examples
         loss = token_losses(model, Batch.of(list(examples))).losses.mean()
         loss.backward()
-        norm = math.sqrt(float(paddle.add_n([sum_of_squares(weight.grad) for weight in model.parameters()])))
+        squares = [sum_of_squares(weight.grad) for weight in model.parameters() if not weight.stop_gradient]
+        norm = math.sqrt(float(paddle.add_n(squares)))
         return [float(loss), *[None] * (_STEPS - 1), norm]
 
     def _resumed(self) -> list[float | None]:

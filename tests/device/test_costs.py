@@ -7,10 +7,16 @@ import paddle
 import pytest
 
 from paddle_sft import SFTConfig, SFTTrainer, generate, load_model
+from paddle_sft.datasets.splits import whole_training_set
 from paddle_sft.inference.sampling import Sampler, filtered_logits, filtered_on_device, next_tokens
+from paddle_sft.kernels.attention import Bounds, attend
+from paddle_sft.kernels.selection import choose_operators
+from paddle_sft.models.modules import head
+from paddle_sft.objectives.diffusion import noise
+from paddle_sft.parallel.device import device_kind
 from paddle_sft.peft.lora import merge_lora
 from tests.support import toys
-from tests.support.device import PRECISIONS, copies_to_host, peak_memory
+from tests.support.device import PRECISIONS, calls_of, copies_to_host, peak_memory, waits_of_a_step
 from tests.support.running import make_trainer
 
 ROWS = toys.random_rows(16, longest=12)
@@ -44,16 +50,89 @@ def test_the_estimate_is_near_the_peak(wide, command, tmp_path, way, precision):
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_a_step_waits_for_the_device_at_most_twice(llama, precision):
-    def waits(steps):
-        settings = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 3, **PRECISIONS[precision]}
-        trainer = make_trainer(llama, ROWS, max_steps=steps, **settings)
-        with copies_to_host() as copies:
-            trainer.train()
-        return copies
+def test_a_step_waits_for_the_device_twice(llama, precision):
+    assert len(waits_of_a_step(llama, gradient_accumulation_steps=3, **PRECISIONS[precision])) == 2
 
-    few, many = waits(1), waits(4)
-    assert 3 <= len(many) - len(few) <= 2 * 3, many
+
+@pytest.mark.parametrize(("max_grad_norm", "expected"), [(0, 2), (1, 3)])
+def test_adalomo_waits_for_the_loss_and_once_for_each_backward_pass(llama, max_grad_norm, expected):
+    assert len(waits_of_a_step(llama, optim="adalomo", max_grad_norm=max_grad_norm, weight_decay=0.1)) == expected
+
+
+def test_mixed_sets_add_no_wait(llama, tmp_path):
+    sets = {name: toys.write_rows(tmp_path / f"{name}.jsonl", ROWS) for name in "ab"}
+    rows = whole_training_set(SFTConfig(dataset_name_or_path=sets), load_model(llama)[1])
+    assert len(waits_of_a_step(llama, rows, gradient_accumulation_steps=3)) == 2
+
+
+def test_the_head_takes_large_chunks_and_is_cast_once():
+    weight = paddle.create_parameter([2**16, 2], "float32")
+    hidden, targets = paddle.ones([1030, 2]), paddle.zeros([1030], "int64")
+    with calls_of(head, "multiply") as products, paddle.no_grad(), paddle.amp.auto_cast(dtype="bfloat16"):
+        head.Head(weight)(hidden, targets)
+    # More than a CPU takes at a time.
+    assert [(len(rows), matrix.dtype) for rows, matrix in products] == [(1030, paddle.bfloat16)]
+
+
+def test_chunks_of_logits_share_one_cast_and_change_nothing(monkeypatch):
+    def results():
+        paddle.seed(0)
+        weight, hidden = paddle.create_parameter([61, 8], "float32"), paddle.create_parameter([20, 8], "float32")
+        with paddle.amp.auto_cast(dtype="bfloat16"):
+            losses, _ = head.Head(weight)(hidden, paddle.arange(20))
+        losses.sum().backward()
+        return np.concatenate([tensor.numpy().ravel() for tensor in (losses, weight.grad, hidden.grad)])
+
+    expected = results()
+    monkeypatch.setattr(head, "LOGITS_PER_ACCELERATOR_CHUNK", 61 * 7)
+    with calls_of(head, "multiply") as products:
+        np.testing.assert_allclose(results(), expected, atol=0.02)
+    matrices = [right for _, right, *_ in products if right.shape == [61, 8]]
+    assert (len(matrices), len(set(map(id, matrices)))) == (8, 1)
+
+
+def test_all_layers_share_the_rotary_tables(llama):
+    trainer = make_trainer(llama, ROWS, max_steps=1, bf16=True)
+    with calls_of(paddle.incubate.nn.functional, "fused_rotary_position_embedding", "sin") as tables:
+        trainer.train()
+    assert len(tables) > 2
+    assert len(set(map(id, tables))) == 1
+
+
+def test_flash_attention_is_one_call_on_the_tokens_whatever_the_rows_are():
+    """Its backward pass takes memory for the batch times its length."""
+    choose_operators(device_kind(), "bfloat16")
+    heads = paddle.ones([60, 2, 8]).astype("bfloat16")
+    with calls_of(paddle.nn.functional, "flashmask_attention") as calls:
+        attend(heads, heads, heads, Bounds([40, *[1] * 20]), 12, 0.0)
+    assert [call[0].shape for call in calls] == [[1, 60, 2, 8]]
+
+
+def test_diffusion_noise_is_drawn_on_the_device_and_belongs_to_its_row(monkeypatch):
+    def drawn(seeds, counts, draw=0):
+        with calls_of(paddle, "to_tensor") as copies:
+            chunks = list(noise.RowNoise([[seed] for seed in seeds], counts, 500, 5.0).gaussian(draw))
+        assert not copies
+        assert [len(chunk) for chunk in chunks[:-1]] == [4] * (len(chunks) - 1)
+        return paddle.concat(chunks).numpy()
+
+    monkeypatch.setattr(noise, "VALUES_PER_CHUNK", 4 * 500)
+    paddle.seed(1)
+    next_number = float(paddle.rand([]))
+    paddle.seed(1)
+    alone = drawn([7], [10])
+    assert float(paddle.rand([])) == next_number
+    np.testing.assert_array_equal(drawn([1, 2, 7, 3], [3, 0, 10, 2])[3:13], alone)
+    assert alone.std() == pytest.approx(5, rel=0.05)
+    assert np.abs(np.corrcoef([*alone, *drawn([7], [10], 1), *drawn([8], [10])]) - np.eye(30)).max() < 0.25
+
+
+def test_a_step_needs_no_float64(llama):
+    trainer = make_trainer(llama, ROWS, max_steps=1, bf16=True)
+    with calls_of(paddle.Tensor, "astype") as casts:
+        trainer.train()
+    assert casts
+    assert not [dtype for tensor, dtype in casts if "float64" in f"{tensor.dtype} {dtype}"]
 
 
 def test_sampling_copies_only_the_tokens(llama):

@@ -2,11 +2,17 @@
 
 import json
 from functools import cache
+from pathlib import Path
+from unittest import mock
 
+import paddle
 import pytest
 
+from paddle_sft import InputError, load_model
+from paddle_sft.parallel import wrappers
 from tests.support import toys
-from tests.support.device import launch_on_device, train_and_report
+from tests.support.device import launch_on_device, peak_memory, train_and_report, waits_of_a_step
+from tests.support.running import logged, make_trainer
 
 MODES = {
     "data": {},
@@ -26,6 +32,63 @@ RUNS = {
 PAIRS = [(mode, run) for mode in MODES for run in RUNS if (mode, run) != ("stage3", "O2")]
 
 
+def reporting(measure):
+    """As a job of a launch, in which every rank writes what it saw."""
+
+    def job(model, result=None, mode=None):
+        seen = measure(model, MODES.get(mode, {}))
+        if result:
+            Path(f"{result}.{paddle.distributed.get_rank()}").write_text(json.dumps(seen))
+        return seen
+
+    return job
+
+
+@reporting
+def waits(model, mode):
+    return waits_of_a_step(model, bf16=True, **mode)
+
+
+@reporting
+def reducing(model, mode):
+    """The memory that summing the gradients takes, as a share of theirs."""
+    shares, original = [], wrappers.Replicated.reduce_gradients
+
+    def measured(self):
+        with peak_memory() as peak:
+            gradients = original(self)
+        shares.append(peak[0] / sum(4 * int(gradient.size) for gradient in gradients.values()))
+        return gradients
+
+    with (
+        mock.patch.object(wrappers.Replicated, "reduce_gradients", measured),
+        mock.patch.object(wrappers, "_BUCKET_VALUES", 2**12),
+    ):
+        make_trainer(model, toys.random_rows(4), max_steps=1, bf16=True, recompute=True, **mode).train()
+    return shares
+
+
+@reporting
+def diffusion(model, mode):
+    size = 4 // paddle.distributed.get_world_size()
+    settings = {"objective": "simplex_diffusion", "max_length": 12, "per_device_train_batch_size": size}
+    rows = [{"prompt": toys.words(5 + i), "completion": toys.words(*range(6, 8 + i))} for i in range(4)]
+    trainer = make_trainer(model, rows, max_steps=2, **settings, **mode)
+    # The form that works in place needs strided kernels, which the stand-in lacks.
+    with mock.patch.object(paddle.Tensor, "index_fill_", paddle.index_fill):
+        trainer.train()
+    return logged(trainer.state.log_history, "loss")
+
+
+@reporting
+def one_card(model, mode):
+    try:
+        load_model(model, device="intel_hpu:3", **mode)
+    except InputError as error:
+        return str(error)
+    return "loaded"
+
+
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     # Wide enough that stage 3 slices the MLP's weights.
@@ -43,7 +106,13 @@ def reports(model, tmp_path_factory):
         arguments = {"model": model, "result": scratch / f"{mode}-{run}", "settings": settings}
         return {"function": "tests.support.device:train_and_report", "arguments": arguments}
 
-    launch_on_device(2, scratch, [[job(*pair) for pair in PAIRS if pair[0] == mode] for mode in MODES])
+    def measuring(function, mode):
+        arguments = {"model": model, "result": scratch / f"{mode}-{function}", "mode": mode}
+        return {"function": f"tests.device.test_ranks:{function}", "arguments": arguments}
+
+    groups = {mode: [job(*pair) for pair in PAIRS if pair[0] == mode] + [measuring("waits", mode)] for mode in MODES}
+    groups["data"] += [measuring("reducing", "data"), measuring("diffusion", "data"), measuring("one_card", "data")]
+    launch_on_device(2, scratch, list(groups.values()))
     return lambda mode, run: [json.loads((scratch / f"{mode}-{run}.{rank}").read_text()) for rank in range(2)]
 
 
@@ -65,3 +134,20 @@ def test_an_overflow_skips_the_step_on_every_rank(reports, model, mode):
     for rank in reports(mode, "overflow"):
         assert rank["overflows"] == 2
         assert rank["losses"][-1] == pytest.approx(untrained, abs=0.005)
+
+
+@pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "pipeline"])
+def test_a_step_waits_for_the_device_twice_on_each_rank(reports, mode):
+    assert list(map(len, reports(mode, "waits"))) == [2, 2], reports(mode, "waits")
+
+
+def test_data_ranks_sum_their_gradients_with_no_second_copy(reports):
+    assert max(share for rank in reports("data", "reducing") for share in rank) < 0.25
+
+
+def test_diffusion_on_two_ranks_equals_one(reports, model):
+    assert reports("data", "diffusion")[0] == pytest.approx(diffusion(model), rel=1e-4)
+
+
+def test_one_card_for_all_ranks_is_refused(reports):
+    assert all("is not this rank's card" in message for message in reports("data", "one_card"))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import paddle
+from paddlenlp.trainer import TrainerCallback
 
 from paddle_sft.kernels.selection import choose_operators
 from paddle_sft.optim.update import LossScale
@@ -76,6 +77,34 @@ def copies_to_host():
         for name in names:
             stack.enter_context(mock.patch.object(paddle.Tensor, name, watching(getattr(paddle.Tensor, name))))
         yield copies
+
+
+def waits_of_a_step(model, rows=None, **settings):
+    """The copies to the host from the end of a run's second step to the end of its third."""
+    ends = []
+
+    class Mark(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            ends.append(len(copies))
+
+    rows = toys.random_rows(24, longest=12) if rows is None else rows
+    trainer = make_trainer(model, rows, callbacks=[Mark()], max_steps=3, per_device_train_batch_size=1, **settings)
+    with copies_to_host() as copies:
+        trainer.train()
+    return copies[ends[1] : ends[2]]
+
+
+@contextmanager
+def calls_of(owner, name, keyword=None):
+    """Gives a list of each call's positional arguments, or of its `keyword`."""
+    calls, original = [], getattr(owner, name)
+
+    def record(*arguments, **options):
+        calls.append(options[keyword] if keyword else arguments)
+        return original(*arguments, **options)
+
+    with mock.patch.object(owner, name, record):
+        yield calls
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from paddle.autograd import PyLayer, PyLayerContext
 
 from paddle_sft.kernels.matmul import multiply
 from paddle_sft.kernels.softmax import exponentiate_rows, row_argmax
-from paddle_sft.models.shapes import LOGITS_PER_CHUNK
+from paddle_sft.models.shapes import LOGITS_PER_ACCELERATOR_CHUNK, LOGITS_PER_CHUNK
 
 
 class Head(nn.Layer):
@@ -75,17 +75,17 @@ class _CrossEntropy(PyLayer):
         columns: Columns,
         matmul: Callable[..., paddle.Tensor],
     ) -> tuple[paddle.Tensor, paddle.Tensor]:
-        # With gradients, a pass of several chunks computes all but one twice. Without, smaller ones cost nothing.
-        rows_per_chunk = max(1, LOGITS_PER_CHUNK // columns.count // (3 if hidden.stop_gradient else 1))
+        rows_per_chunk = max(1, _logits_per_chunk(hidden) // columns.count)
+        # Autocast would cast the weight for every chunk, and is off in the backward pass.
+        ctx.matmul_dtype = _product_dtype(hidden, weight)
+        ctx.cast_weight = None if weight.dtype == ctx.matmul_dtype else weight.astype(ctx.matmul_dtype)
+        matrix = weight if ctx.cast_weight is None else ctx.cast_weight
         ctx.chunks = [slice(start, start + rows_per_chunk) for start in range(0, len(targets), rows_per_chunk)]
         ctx.peaks, ctx.totals, losses, predictions = [], [], [], []
         for chunk in ctx.chunks:
             # Or two chunks would exist at once.
             logits = None
-            logits = matmul(hidden[chunk], weight, transpose_right=True)
-            # Autocast, which chose this precision, is off in the backward pass.
-            ctx.matmul_dtype = logits.dtype
-            logits = columns.scored(logits)
+            logits = columns.scored(matmul(hidden[chunk], matrix, transpose_right=True))
             peak, best = columns.best(logits)
             column, is_here = columns.locate(targets[chunk])
             gap = paddle.where(is_here, peak - pick(logits, column), paddle.zeros_like(peak))
@@ -104,7 +104,8 @@ class _CrossEntropy(PyLayer):
     @staticmethod
     def backward(ctx: PyLayerContext, loss_grad: paddle.Tensor, _: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
         (hidden, weight, targets), columns, matmul = ctx.saved_tensor(), ctx.columns, ctx.matmul
-        inputs, matrix = hidden.astype(ctx.matmul_dtype), weight.astype(ctx.matmul_dtype)
+        inputs = hidden.astype(ctx.matmul_dtype)
+        matrix, ctx.cast_weight = weight if ctx.cast_weight is None else ctx.cast_weight, None
         # The last chunk's exponentials are still there. In most passes it is the only chunk.
         exponentials, ctx.last_exponentials = ctx.last_exponentials, None
         hidden_grads, weight_grad = [], None
@@ -127,6 +128,20 @@ class _CrossEntropy(PyLayer):
                 weight_grad = part if weight_grad is None else weight_grad.add_(part)
         hidden_grad = paddle.concat(hidden_grads[::-1]).astype(hidden.dtype)
         return hidden_grad, None if weight_grad is None else weight_grad.astype(weight.dtype), None
+
+
+def _logits_per_chunk(hidden: paddle.Tensor) -> int:
+    if not hidden.place.is_cpu_place():
+        return LOGITS_PER_ACCELERATOR_CHUNK
+    # With gradients, a pass of several chunks computes all but one twice. Without, smaller ones cost nothing.
+    return LOGITS_PER_CHUNK // (3 if hidden.stop_gradient else 1)
+
+
+def _product_dtype(hidden: paddle.Tensor, weight: paddle.Tensor) -> paddle.dtype:
+    """Autocast may choose it, but never on a CPU."""
+    if hidden.place.is_cpu_place():
+        return weight.dtype
+    return paddle.matmul(paddle.zeros([1, 1], hidden.dtype), paddle.zeros([1, 1], weight.dtype)).dtype
 
 
 def pick(values: paddle.Tensor, columns: paddle.Tensor) -> paddle.Tensor:
