@@ -13,7 +13,7 @@ from paddlenlp.transformers import PretrainedConfig, PretrainedModel
 from paddle_sft.models.layouts import Layout
 from paddle_sft.models.modules.basic import ZEROS, RMSNorm
 from paddle_sft.models.modules.head import Head
-from paddle_sft.models.modules.layer import DecoderLayer
+from paddle_sft.models.modules.layer import DecoderLayer, Memo
 from paddle_sft.models.modules.rotary import rotary_angles
 from paddle_sft.models.packed_linear import make_room_for_integers
 from paddle_sft.models.spec import ModelSpec
@@ -100,15 +100,20 @@ class Decoder(PretrainedModel):
         bounds = np.repeat(self.neftune_alpha / np.sqrt(lengths * width), lengths).astype(np.float32)
         return paddle.uniform([len(positions), width], "float32", -1.0, 1.0) * paddle.to_tensor(bounds).unsqueeze(1)
 
+    def shared_seed(self) -> int:
+        """A new `Memo.seed`, or 0 where a pass needs none."""
+        return 0
+
     def run_layers(
         self, hidden: paddle.Tensor, layout: Layout, routing: paddle.Tensor | None = None
     ) -> tuple[paddle.Tensor, paddle.Tensor | None]:
         """The residual stream `[tokens, hidden_size]` after the layers, and `routing` with their share added."""
         tables = [rotary_angles(rotary, layout.positions) for rotary in self._rotaries]
         recomputes = self.enable_recompute and self.training and not hidden.stop_gradient
+        seed = self.shared_seed()
         for index, layer in self.model.layers.items():
-            angles = tables[self._rotary_of[index]]
-            hidden = recompute(layer, hidden, layout, angles) if recomputes else layer(hidden, layout, angles)
+            inputs = hidden, layout, tables[self._rotary_of[index]], Memo(seed)
+            hidden = recompute(layer, *inputs) if recomputes else layer(*inputs)
             if isinstance(hidden, tuple):
                 hidden, share = hidden[0], hidden[1] / self._mixtures
                 routing = share if routing is None else routing + share

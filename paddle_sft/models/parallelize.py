@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from paddle_sft.kernels.norm import rms_norm
 from paddle_sft.models.decoder import Decoder, Scores, Span
 from paddle_sft.models.layouts import Layout, Segments
 from paddle_sft.models.modules.basic import ZEROS, Linear, RMSNorm
+from paddle_sft.models.modules.experts import MixtureOfExperts
 from paddle_sft.models.modules.head import Columns, Head, pick
 from paddle_sft.models.packed_linear import layer_in
 from paddle_sft.models.spec import LinearSpec, ModelSpec, NormSpec
@@ -20,7 +22,7 @@ from paddle_sft.models.splitting import layers_of_stage, tensor_parallel_plan
 from paddle_sft.parallel.device import is_alone_on_cpu
 from paddle_sft.parallel.group import Group
 from paddle_sft.parallel.pipeline import Activations, send_on
-from paddle_sft.parallel.tensor import Vocabulary, copy_to_region, parallel_linear
+from paddle_sft.parallel.tensor import Vocabulary, copy_to_region, enter_region
 from paddle_sft.parallel.topology import Topology
 
 
@@ -29,8 +31,10 @@ def parallelize(model: Decoder, topology: Topology) -> None:
     spec, body, group, stage = model.architecture, model.model, topology.tensor, topology.pipeline
     if group.size > 1:
         for name, part in tensor_parallel_plan(spec).items():
-            share = linear_share(part, group) if isinstance(part, LinearSpec) else _NormOfSomeHeads(part, group)
+            share = linear_share(part, group) if isinstance(part, LinearSpec) else _NormInBranch(part, group)
             setattr(layer_in(model, name.rpartition(".")[0]), part.name, share)
+        for layer in body.layers.values():
+            layer.group = group
         vocabulary = Vocabulary(spec.vocab_size, group)
         body.embed_tokens = vocabulary.embedding(spec.hidden_size, ZEROS)
         head = body.embed_tokens if spec.tied_embeddings else vocabulary.embedding(spec.hidden_size, ZEROS)
@@ -38,6 +42,9 @@ def parallelize(model: Decoder, topology: Topology) -> None:
     elif spec.tied_embeddings and is_alone_on_cpu(topology.world):
         # Its rows' gradients are then added into the head's, with no second table. Ranks need dense ones.
         body.embed_tokens._sparse = True
+    for layer in body.layers.values():
+        if isinstance(mixture := layer_in(layer, layer.spec.mlp.name), MixtureOfExperts):
+            mixture.sharding_stage = topology.degrees.sharding_stage
     for index in set(range(spec.num_layers)) - set(layers_of_stage(spec, stage.rank, stage.size)):
         del body.layers[str(index)]
     if not (stage.is_first or (stage.is_last and spec.tied_embeddings)):
@@ -47,10 +54,8 @@ def parallelize(model: Decoder, topology: Topology) -> None:
 
 
 def linear_share(spec: LinearSpec, group: Group) -> nn.Layer:
-    """This tensor-parallel rank's share of a linear layer."""
-    if group.size == 1 or spec.split is None:
-        return Linear(spec)
-    return parallel_linear(spec.split, spec.inputs, spec.outputs, spec.bias, ZEROS, group)
+    """This tensor-parallel rank's share of a linear layer inside a branch."""
+    return Linear(spec) if group.size == 1 else _LinearInBranch(spec, group)
 
 
 class ParallelDecoder(Decoder):
@@ -59,6 +64,7 @@ class ParallelDecoder(Decoder):
     def __init__(self, architecture: ModelSpec, topology: Topology) -> None:
         super().__init__(architecture)
         self.topology, self._is_sliced = topology, topology.degrees.sharding_stage == 3
+        self.has_adapter_dropout = False
         parallelize(self, topology)
 
     def forward(
@@ -123,6 +129,11 @@ class ParallelDecoder(Decoder):
     def neftune_noise(self, positions: np.ndarray) -> paddle.Tensor:
         return self.topology.tensor.broadcast_(super().neftune_noise(positions), 0)
 
+    def shared_seed(self) -> int:
+        if not (self.training and self.has_adapter_dropout and self.topology.tensor.size > 1):
+            return 0
+        return int(self.topology.tensor.broadcast_(paddle.randint(1, 2**31 - 1, [1]), 0))
+
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         with super().evaluating():
@@ -132,7 +143,29 @@ class ParallelDecoder(Decoder):
                 super().forward(paddle.zeros([1], "int64"), Segments([1]))
 
 
-class _NormOfSomeHeads(RMSNorm):
+class _LinearInBranch(Linear):
+    """It exchanges no activations: a column-parallel one gives some outputs, and a row-parallel one a term of all."""
+
+    def __init__(self, spec: LinearSpec, group: Group) -> None:
+        inputs = spec.inputs // (group.size if spec.split == "row" else 1)
+        outputs = spec.outputs // (group.size if spec.split == "column" else 1)
+        super().__init__(replace(spec, inputs=inputs, outputs=outputs))
+        self.split, self.group = spec.split, group
+        if spec.split:
+            self.weight.is_distributed, self.weight.split_axis = True, int(spec.split == "column")
+        if spec.bias and spec.split == "column":
+            self.bias.is_distributed, self.bias.split_axis = True, 0
+
+    def forward(self, hidden: paddle.Tensor) -> paddle.Tensor:
+        weight, bias = self.weight if self.split else copy_to_region(self.weight, self.group), self.bias
+        if bias is not None and self.split != "column":
+            bias = copy_to_region(bias, self.group)
+            # Only one of the terms has it.
+            bias = bias * float(self.group.is_first) if self.split else bias
+        return self.linear(hidden, weight, bias)
+
+
+class _NormInBranch(RMSNorm):
     def __init__(self, spec: NormSpec, group: Group) -> None:
         super().__init__(spec)
         self.group = group
@@ -152,7 +185,7 @@ class VocabParallelHead(Head):
     def forward(
         self, hidden: paddle.Tensor, targets: paddle.Tensor | None = None
     ) -> paddle.Tensor | tuple[paddle.Tensor, paddle.Tensor]:
-        output = super().forward(copy_to_region(hidden, self.vocabulary.group), targets)
+        output = super().forward(enter_region(hidden, self.vocabulary.group), targets)
         return self.vocabulary.gather(output)[:, : self.vocabulary.size].contiguous() if targets is None else output
 
     def columns(self) -> Columns:

@@ -17,6 +17,7 @@ class LinearSpec:
     outputs: int
     bias: bool = False
     # Tensor parallelism divides the outputs of a column-parallel layer, and the inputs of a row-parallel one.
+    # A branch ends in row-parallel layers, and what follows them in it must be linear. Any other weight stays whole.
     split: Literal["column", "row"] | None = None
 
 

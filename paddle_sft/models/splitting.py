@@ -9,9 +9,14 @@ from paddle_sft.models.spec import ExpertsSpec, LinearSpec, ModelSpec, NormSpec
 
 
 def tensor_parallel_plan(architecture: ModelSpec) -> dict[str, LinearSpec | NormSpec]:
-    """The modules of the layers that tensor parallelism replaces, by name. Every rank runs the others whole."""
+    """The modules inside the layers' branches, by name. Tensor parallelism replaces them, split or not."""
+    branches = {
+        f"model.layers.{index}.{branch.name}"
+        for index, layer in enumerate(architecture.layers)
+        for branch in (layer.attention, layer.mlp)
+    }
     modules = layer_modules(architecture).items()
-    return {name: part for name, part in modules if (part.split if isinstance(part, LinearSpec) else part.per_head)}
+    return {name: part for name, part in modules if ".".join(name.split(".")[:4]) in branches}
 
 
 def layers_of_stage(architecture: ModelSpec, stage: int, stages: int) -> range:

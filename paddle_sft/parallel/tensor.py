@@ -1,30 +1,45 @@
-"""fleet's tensor-parallel layers, and a vocabulary that is divided among ranks."""
+"""Tensor parallelism: the edges of a split region, and a vocabulary that is divided among ranks.
+
+Each rank gets the region's whole input, and gives a term of its output. Inside, the gradient of whatever all ranks hold
+whole is also only a term. So it is summed once for the input, and once for each weight that is not split.
+"""
 
 import math
 from dataclasses import dataclass
-from typing import Literal
 
 import paddle
 from paddle import nn
 from paddle.distributed.fleet.layers.mpu import mp_ops
-from paddle.distributed.fleet.meta_parallel import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+from paddle.distributed.fleet.meta_parallel import VocabParallelEmbedding
 from paddle.nn.initializer import Initializer
 
 from paddle_sft.parallel.group import Group
 
 
-def parallel_linear(
-    split: Literal["column", "row"], inputs: int, outputs: int, bias: bool, start: Initializer, group: Group
-) -> nn.Layer:
-    """A column-parallel layer leaves its outputs split, and a row-parallel one takes them so."""
-    if split == "column":
-        return ColumnParallelLinear(inputs, outputs, start, has_bias=bias, gather_output=False, mp_group=group.handle)
-    return RowParallelLinear(inputs, outputs, start, has_bias=bias, input_is_parallel=True, mp_group=group.handle)
-
-
 def copy_to_region(tensor: paddle.Tensor, group: Group) -> paddle.Tensor:
     """Copy to the tensor-parallel region: each rank uses the whole for its own part, so its gradient is summed."""
-    return tensor if group.size == 1 else mp_ops._c_identity(tensor, group=group.handle)
+    if group.size == 1 or tensor.stop_gradient or not paddle.is_grad_enabled():
+        return tensor
+    return mp_ops._c_identity(tensor, group=group.handle)
+
+
+def enter_region(hidden: paddle.Tensor, group: Group) -> paddle.Tensor:
+    return hidden if group.size == 1 else copy_to_region(_as_multiplied(hidden), group)
+
+
+def leave_region(term: paddle.Tensor, group: Group) -> paddle.Tensor:
+    """The sum of all ranks' terms."""
+    return term if group.size == 1 else mp_ops._mp_allreduce(_as_multiplied(term), group=group.handle)
+
+
+def whole_from_region(tensor: paddle.Tensor, group: Group) -> paddle.Tensor:
+    """For a result that each rank has whole. Each then takes back only a term of its gradient."""
+    return tensor if group.size == 1 else tensor.detach() + (tensor - tensor.detach()) / group.size
+
+
+def _as_multiplied(tensor: paddle.Tensor) -> paddle.Tensor:
+    """Autocast rounds what a matmul reads and gives, so exchanging more bits would gain nothing."""
+    return tensor.astype(paddle.get_autocast_dtype()) if paddle.is_autocast_enabled() else tensor
 
 
 @dataclass(frozen=True)

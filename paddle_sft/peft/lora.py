@@ -1,9 +1,12 @@
 """LoRA as a transform of a decoder. Hooks add to its layers' outputs, so the layers and their names stay."""
 
+import zlib
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import paddle
 import paddle.nn.functional as F
 from paddle import nn
@@ -14,11 +17,12 @@ from paddle_sft.config.settings import SettingError
 from paddle_sft.errors import InputError
 from paddle_sft.formats.tensor_writing import Written
 from paddle_sft.models.modules.basic import ZEROS
+from paddle_sft.models.modules.layer import DecoderLayer
+from paddle_sft.models.packed_linear import layer_in
 from paddle_sft.models.parallelize import ParallelDecoder, linear_share
 from paddle_sft.models.parameters import stored_parameters, whole_tensors
 from paddle_sft.models.shapes import EMBEDDING, HEAD, linear_shapes, weight_shapes
 from paddle_sft.models.spec import LinearSpec
-from paddle_sft.parallel.group import Group
 from paddle_sft.parallel.sharding import held_values
 from paddle_sft.parallel.tensor import Vocabulary, copy_to_region
 from paddle_sft.peft.lora_files import read_adapter, write_adapter
@@ -59,6 +63,7 @@ class Adapter:
         self.dtype = paddle.get_default_dtype()
         self.spec, self.base, self.trains_base, self._model = spec, base, trains_base, model
         self._hooks: list[HookRemoveHelper] = []
+        model.has_adapter_dropout = spec.dropout > 0
         shapes = linear_shapes(model.architecture)
         self._linears = {name: layer for name, layer in model.named_sublayers() if name in spec.updates}
         for name, linear in self._linears.items():
@@ -75,15 +80,18 @@ class Adapter:
             linear.lora_B.weight.optimize_attr["learning_rate"] = factor
 
     def _adapt_linear(self, linear: nn.Layer, name: str, shape: LinearSpec) -> None:
-        # Ranks exchange only the narrow activations between A and B.
+        # The matrix on the split side is split too. Ranks exchange only the gradient of the other.
         group, rank = self._model.topology.tensor, self.spec.updates[name].rank
         is_row = shape.split == "row"
         linear.lora_A = linear_share(LinearSpec("lora_A", shape.inputs, rank, split="row" if is_row else None), group)
         linear.lora_B = linear_share(
             LinearSpec("lora_B", rank, shape.outputs, split=None if is_row else shape.split), group
         )
-        same_input = Group() if is_row else group
-        hook = partial(_add_update, self.spec.scale(name), self.spec.dropout, same_input)
+        drop = partial(F.dropout, p=self.spec.dropout)
+        if group.size > 1 and not is_row:
+            block = layer_in(self._model, ".".join(name.split(".")[:3]))
+            drop = partial(_shared_dropout, self.spec.dropout, block, zlib.crc32(name.encode()))
+        hook = partial(_add_update, self.spec.scale(name), drop if self.spec.dropout else None)
         self._hooks.append(linear.register_forward_post_hook(hook))
 
     def _add_token_rows(self) -> None:
@@ -197,6 +205,7 @@ class Adapter:
             hook.remove()
         for parameter in model.parameters():
             parameter.stop_gradient = False
+        model.has_adapter_dropout = False
 
 
 def merge_lora(model: nn.Layer) -> None:
@@ -206,16 +215,20 @@ def merge_lora(model: nn.Layer) -> None:
         model.adapter = None
 
 
+def _shared_dropout(rate: float, block: DecoderLayer, key: int, hidden: paddle.Tensor) -> paddle.Tensor:
+    """Ranks that hold the same input drop the same values of it. `F.dropout` takes no seed."""
+    seed = int(np.random.default_rng([block.seed, key]).integers(1, 2**31))
+    return paddle._C_ops.dropout(hidden, None, rate, False, "upscale_in_train", seed, True)
+
+
 def _add_update(
     scale: float,
-    dropout: float,
-    same_input: Group,
+    drop: Callable[[paddle.Tensor], paddle.Tensor] | None,
     linear: nn.Layer,
     inputs: tuple[paddle.Tensor],
     output: paddle.Tensor,
 ) -> paddle.Tensor:
     (hidden,) = inputs
-    if dropout and linear.training:
-        # Ranks that hold the same A must drop the same values, or their copies would drift apart.
-        hidden = hidden * same_input.broadcast_(F.dropout(paddle.ones_like(hidden), dropout), 0)
+    if drop and linear.training:
+        hidden = drop(hidden)
     return output + linear.lora_B(linear.lora_A(hidden) * scale).astype(output.dtype)

@@ -1,0 +1,98 @@
+"""A mixture of experts. Tokens are sorted by expert on the device, and the host reads only how many each has."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import paddle
+from paddle import nn
+from paddle.autograd import PyLayer, PyLayerContext
+
+from paddle_sft.models.modules.basic import Linear
+from paddle_sft.models.modules.mlp import GatedMLP
+from paddle_sft.models.modules.router import Routing, route
+from paddle_sft.models.spec import ExpertsSpec
+from paddle_sft.parallel.wrappers import gradient_of
+
+
+class Dispatch(NamedTuple):
+    # The places in the flattened `Routing.experts`, sorted by expert, and how many of them each expert has.
+    order: paddle.Tensor
+    counts: list[int]
+
+
+class MixtureOfExperts(nn.Layer):
+    def __init__(self, spec: ExpertsSpec) -> None:
+        super().__init__()
+        self.spec, self.gate = spec, Linear(spec.router)
+        self.add_sublayer(spec.expert.name, nn.LayerList(GatedMLP(spec.expert) for _ in range(spec.count)))
+        self.sharding_stage = 0
+
+    @property
+    def runs_idle_experts(self) -> bool:
+        """Shards exchange each weight or gradient as a pass reaches it, so all must take the same way."""
+        return self.sharding_stage >= (2 if self.training else 3)
+
+    def forward(self, hidden: paddle.Tensor, kept: list[Dispatch] | None = None) -> tuple[paddle.Tensor, paddle.Tensor]:
+        """The output `[tokens, hidden_size]`, and the router's statistics.
+
+        The dispatch is left in `kept`, from where a recomputation takes it without waiting for the device.
+        """
+        routing, kept = route(self.gate(hidden), self.spec), [] if kept is None else kept
+        if not kept:
+            kept.append(self._dispatch(routing))
+        order, counts = kept[0]
+        experts = list(zip(self._sub_layers[self.spec.expert.name], counts, strict=True))
+        rows, weights = order // self.spec.per_token, routing.weights.flatten()
+        if self.runs_idle_experts:
+            rows, weights = (
+                rows.clip(max=len(hidden) - 1),
+                paddle.concat([weights, paddle.zeros([len(counts)], "float32")]),
+            )
+        elif paddle.is_grad_enabled():
+            weights = _with_zero_gradients(weights, (expert for expert, count in experts if not count))
+
+        busy = [expert for expert, count in experts if count]
+        inputs = hidden.index_select(rows).split([count for count in counts if count])
+        outputs = paddle.concat([expert(own) for expert, own in zip(busy, inputs, strict=True)])
+        outputs = outputs.astype("float32") * weights.index_select(order).unsqueeze(1)
+        mixed = paddle.index_add(paddle.zeros(hidden.shape, "float32"), rows, 0, outputs)
+        return mixed.astype(hidden.dtype), routing.statistics
+
+    def _dispatch(self, routing: Routing) -> Dispatch:
+        experts, counts = routing.experts.flatten(), routing.chosen.sum(0).astype("int64")
+        if self.runs_idle_experts:
+            # One more place for each expert, which `forward` fills with the last token at weight 0.
+            experts, counts = paddle.concat([experts, paddle.arange(self.spec.count)]), counts + 1
+        return Dispatch(experts.argsort(stable=True), counts.tolist())
+
+
+def _with_zero_gradients(tensor: paddle.Tensor, idle: Iterable[nn.Layer]) -> paddle.Tensor:
+    """`tensor`, whose backward pass gives zeros to those weights of `idle` that have no gradient yet.
+
+    An optimizer passes over a weight with no gradient, and data ranks must all have the same ones.
+    """
+    waiting = [weight for expert in idle for weight in _trained_weights(expert) if not _has_gradient(weight)]
+    return _ZeroGradients.apply(tensor, *waiting) if waiting else tensor
+
+
+def _trained_weights(layer: nn.Layer) -> Iterator[paddle.Tensor]:
+    """`Layer.parameters` takes about as long as running a small expert."""
+    yield from (weight for weight in layer._parameters.values() if weight is not None and not weight.stop_gradient)
+    for part in layer._sub_layers.values():
+        yield from _trained_weights(part)
+
+
+def _has_gradient(weight: paddle.Tensor) -> bool:
+    gradient = gradient_of(weight)
+    return gradient is not None and gradient._is_initialized()
+
+
+class _ZeroGradients(PyLayer):
+    @staticmethod
+    def forward(ctx: PyLayerContext, tensor: paddle.Tensor, *weights: paddle.Tensor) -> paddle.Tensor:
+        ctx.trains_tensor, ctx.kinds = not tensor.stop_gradient, [(weight.shape, weight.dtype) for weight in weights]
+        return tensor.clone()
+
+    @staticmethod
+    def backward(ctx: PyLayerContext, grad: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
+        return grad if ctx.trains_tensor else None, *(paddle.zeros(*kind) for kind in ctx.kinds)
