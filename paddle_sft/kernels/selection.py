@@ -14,6 +14,7 @@ from paddle_sft.kernels.matmul import few_rows_matmul
 from paddle_sft.kernels.norm import rms_norm
 from paddle_sft.kernels.operator import Operator
 from paddle_sft.kernels.rotation import rotate
+from paddle_sft.kernels.rounding import ROUNDING_OPERATORS
 from paddle_sft.kernels.softmax import exponentiate_rows, row_argmax
 from paddle_sft.kernels.swiglu import swiglu
 
@@ -29,6 +30,7 @@ OPERATORS = (
     adamw_step,
     few_rows_matmul,
     attend_cached,
+    *ROUNDING_OPERATORS,
 )
 
 

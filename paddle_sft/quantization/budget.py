@@ -16,6 +16,7 @@ from paddle_sft.models.packed_linear import PackedLinear, packed_layers
 from paddle_sft.quantization.calibration import Calibration
 from paddle_sft.quantization.layer_plan import LayerPlan
 from paddle_sft.quantization.quantizer import Outcome
+from paddle_sft.quantization.residence import move
 
 # A backward pass holds all blocks' activations, so it gets only the start of a row, and one row at a time.
 _LONGEST_ROW, _MOST_TOKENS = 512, 4096
@@ -27,7 +28,7 @@ MARGINS = (0.9, 0.8, 0.6, 0.3, 0.1, 0.0)
 
 def layer_harms(model: Decoder, calibration: Calibration, outcome: Outcome) -> dict[str, float]:
     """Up to one factor, what each packed layer adds to the loss: its rounding noise times the squared gradient."""
-    harms: dict[str, float] = defaultdict(float)
+    harms: dict[str, list[paddle.Tensor]] = defaultdict(list)
 
     def watch(name: str, layer: PackedLinear, inputs: tuple[paddle.Tensor], output: paddle.Tensor) -> None:
         result = outcome.layers[name]
@@ -35,13 +36,15 @@ def layer_harms(model: Decoder, calibration: Calibration, outcome: Outcome) -> d
 
         def add(gradient: paddle.Tensor) -> None:
             noise = _output_noise(layer, inputs[0].detach().astype("float32"), kept_by_method)
-            harms[name] += float((gradient.astype("float32").square() * noise).sum())
+            harms[name].append((gradient.astype("float32").square() * noise).sum().detach())
 
         output.register_hook(add)
 
     def start_gradient(_: nn.Layer, __: tuple[paddle.Tensor], output: paddle.Tensor) -> None:
         output.stop_gradient = False
 
+    # The backward pass needs all blocks at once. They are packed by now.
+    move(model, paddle.get_device())
     for parameter in model.parameters():
         parameter.stop_gradient = True
     hooks = [layer.register_forward_post_hook(partial(watch, name)) for name, layer in packed_layers(model)]
@@ -51,7 +54,7 @@ def layer_harms(model: Decoder, calibration: Calibration, outcome: Outcome) -> d
         model(ids[:-1], Segments([len(row) - 1]), None, ids[1:]).losses.sum().backward()
     for hook in hooks:
         hook.remove()
-    of_ranks = calibration.ranks.gather(dict(harms))
+    of_ranks = calibration.ranks.gather({name: sum(paddle.stack(rows).tolist()) for name, rows in harms.items()})
     return {name: float(np.float32(sum(part.get(name, 0.0) for part in of_ranks))) for name in outcome.layers}
 
 

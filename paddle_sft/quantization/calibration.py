@@ -1,6 +1,6 @@
 """The calibration passes that a rank holds, and sums over those of all ranks."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -11,6 +11,7 @@ from paddle_sft.data.batch import Batch
 from paddle_sft.parallel.group import Group
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 class EndOfPass(Exception):
@@ -39,23 +40,32 @@ class Calibration:
         pairs = zip(self.passes, values, strict=True)
         return (value for one, value in pairs if one.step < steps and half in (None, one.index % 2))
 
-    def total(self, parts: Iterable[paddle.Tensor], shape: Sequence[int]) -> np.ndarray:
-        """Summed in float64 and then rounded, so that the order of the passes leaves no trace."""
+    def total(self, parts: Iterable[paddle.Tensor], shape: Sequence[int]) -> paddle.Tensor:
+        """Summed in float64 and then rounded. In float32, the number of ranks would change some of the integers."""
         total = paddle.zeros(shape, "float64")
         for part in parts:
             total.add_(part.astype("float64"))
-        return self.ranks.sum_(total).astype("float32").numpy()
+        return self.ranks.sum_(total).astype("float32")
 
-    def sum_of(self, numbers: Iterable[float]) -> float:
-        return float(np.float32(sum(self.ranks.gather(sum(map(float, numbers))))))
+    def sum_of(self, values: paddle.Tensor) -> float:
+        """Of all values of all ranks."""
+        return float(self.total([values.astype("float64").sum().reshape([1])], [1])[0])
 
-    def hessian(self, steps: int, inputs: Sequence[paddle.Tensor], width: int) -> np.ndarray:
+    def hessian(self, steps: int, inputs: Sequence[paddle.Tensor], width: int) -> paddle.Tensor:
         """`XᵀX`, `[width, width]`, over the first `steps` batches. Each input is `[tokens, width]`."""
         return self.total((sum_of_outer_products(x, x) for x in self.within(steps, inputs)), [width, width])
 
-    def largest(self, parts: Iterable[np.ndarray], shape: Sequence[int]) -> np.ndarray:
-        own = np.max([np.zeros(shape, np.float32), *parts], axis=0)
-        return np.max(self.ranks.gather(own), axis=0)
+    def largest(self, parts: Iterable[paddle.Tensor], shape: Sequence[int]) -> np.ndarray:
+        own = paddle.zeros(shape, "float32")
+        for part in parts:
+            own = own.maximum(part)
+        return np.max(self.ranks.gather(own.numpy()), axis=0)
+
+    def shared(self, work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        """The small result of each item, which only one rank works out."""
+        size = self.ranks.size
+        parts = self.ranks.gather([work(item) for item in items[self.ranks.rank :: size]])
+        return [parts[index % size][index // size] for index in range(len(items))]
 
 
 def sum_of_outer_products(left: paddle.Tensor, right: paddle.Tensor) -> paddle.Tensor:
@@ -63,7 +73,3 @@ def sum_of_outer_products(left: paddle.Tensor, right: paddle.Tensor) -> paddle.T
     if not len(left):
         return paddle.zeros([left.shape[1], right.shape[1]], "float32")
     return paddle.matmul(left.astype("float32"), right.astype("float32"), transpose_x=True)
-
-
-def as_array(tensor: paddle.Tensor) -> np.ndarray:
-    return tensor.astype("float32").numpy()

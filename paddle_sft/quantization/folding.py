@@ -10,7 +10,7 @@ from paddle import nn
 from paddle_sft.formats.quantized_config import Scheme
 from paddle_sft.models.modules.basic import RMSNorm
 from paddle_sft.models.packed_linear import layer_in
-from paddle_sft.quantization.calibration import Calibration, as_array
+from paddle_sft.quantization.calibration import Calibration
 from paddle_sft.quantization.recipe import Recipe
 from paddle_sft.quantization.scale_search import ScaleSearch
 from paddle_sft.quantization.sites import Site
@@ -31,21 +31,21 @@ def scale_block(
         _fold(layer_in(block, source), [layer_in(block, name) for name in readers], channels, scale, dtype)
 
 
-def side_by_side(block: nn.Layer, names: list[str]) -> np.ndarray:
-    return np.concatenate([as_array(layer_in(block, name).weight) for name in names], axis=1)
+def side_by_side(block: nn.Layer, names: list[str]) -> paddle.Tensor:
+    return paddle.concat([layer_in(block, name).weight.astype("float32") for name in names], axis=1)
 
 
 def _fold(source: nn.Layer, readers: list[nn.Layer], channels: np.ndarray, scale: np.ndarray, dtype: str) -> None:
-    weight = as_array(source.weight)
     if isinstance(source, RMSNorm):
         # A norm's weight will be stored in `dtype`. The scale is moved to where that loses nothing.
+        weight = source.weight.astype("float32").numpy()
         stored = (weight / scale).astype(dtype).astype(np.float32)
         scale = np.divide(weight, stored, out=scale.copy(), where=(stored != 0) & np.isfinite(stored))
     for parameter in source.parameters():
-        _assign(parameter, as_array(parameter) / scale)
+        _assign(parameter, parameter.astype("float32") / paddle.to_tensor(scale))
     for reader in readers:
-        _assign(reader.weight, as_array(reader.weight) * scale[channels, None])
+        _assign(reader.weight, reader.weight.astype("float32") * paddle.to_tensor(scale[channels, None]))
 
 
-def _assign(parameter: paddle.Tensor, values: np.ndarray) -> None:
-    parameter.set_value(paddle.to_tensor(values).astype(parameter.dtype))
+def _assign(parameter: paddle.Tensor, values: paddle.Tensor) -> None:
+    parameter.set_value(values.astype(parameter.dtype))

@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 
 import numpy as np
+import paddle
+from paddle import Tensor
 
 from paddle_sft.formats.quantized_config import Scheme
+from paddle_sft.kernels.rounding import group_dots, round_groups, scale_groups
 
-_SHARES_OF_RANGE = np.linspace(1, 0.55, 10, dtype=np.float32)
+_SHARES_OF_RANGE = np.linspace(1, 0.55, 10, dtype=np.float32).tolist()
 # The smallest scale that float16 holds, rounded up.
 _SMALLEST_SCALE = 2.0**-24
 
@@ -18,71 +21,81 @@ class Grid:
     scheme: Scheme
     # What the scales are stored as. They are rounded to it before any level is chosen.
     dtype: str
-    scales: np.ndarray
-    zeros: np.ndarray
+    scales: Tensor
+    zeros: Tensor
 
     @property
-    def limits(self) -> tuple[np.ndarray, np.ndarray]:
+    def limits(self) -> tuple[Tensor, Tensor]:
         return self.scheme.lowest - self.zeros, self.scheme.highest - self.zeros
 
-    def grouped(self, weight: np.ndarray) -> np.ndarray:
+    def grouped(self, weight: Tensor) -> Tensor:
         """As `[groups, inputs of a group, outputs]`."""
-        return weight.reshape(len(self.scales), -1, weight.shape[1])
+        return weight.reshape([len(self.scales), -1, weight.shape[1]])
 
-    def nearest_levels(self, weight: np.ndarray) -> np.ndarray:
-        levels, (low, high) = self.grouped(weight) / self.scales[:, None], self.limits
-        np.rint(levels, out=levels)
-        np.minimum(np.maximum(levels, low[:, None], out=levels), high[:, None], out=levels)
-        return levels.reshape(weight.shape)
+    def nearest_levels(self, weight: Tensor) -> Tensor:
+        return round_groups(self.grouped(weight), self.scales, *self.limits, False).reshape(weight.shape)
 
-    def values(self, levels: np.ndarray) -> np.ndarray:
-        return (self.grouped(levels) * self.scales[:, None]).reshape(levels.shape)
+    def gaps(self, weight: Tensor) -> Tensor:
+        """What rounding to the nearest level adds to each weight."""
+        return round_groups(self.grouped(weight), self.scales, *self.limits, True).reshape(weight.shape)
 
-    def rounded(self, weight: np.ndarray) -> np.ndarray:
-        return self.values(self.nearest_levels(weight))
+    def values(self, levels: Tensor) -> Tensor:
+        return scale_groups(self.grouped(levels), self.scales).reshape(levels.shape)
+
+    def codes(self, levels: Tensor) -> Tensor:
+        """The int8 that are stored."""
+        shifted = levels if self.scheme.symmetric else self.grouped(levels) + self.zeros.unsqueeze(1)
+        return shifted.reshape(levels.shape).astype("int8")
 
 
-def storable(scales: np.ndarray, dtype: str) -> np.ndarray:
+def storable(scales: Tensor, dtype: str) -> Tensor:
     """Rounded to what a file of `dtype` can hold, and never 0."""
-    return np.maximum(scales, _SMALLEST_SCALE).astype(dtype).astype(np.float32)
+    return scales.clip(min=_SMALLEST_SCALE).astype(dtype).astype("float32")
 
 
-def full_range(weight: np.ndarray, scheme: Scheme, dtype: str) -> Grid:
+def full_range(weight: Tensor, scheme: Scheme, dtype: str) -> Grid:
     """The grid that just covers each group's weights."""
-    groups = weight.reshape(scheme.groups(len(weight)), -1, weight.shape[1])
-    return _spanning(groups.min(1), groups.max(1), scheme, dtype)
+    return _spanning(*_ends(weight, scheme), scheme, dtype)
 
 
-def best_range(weight: np.ndarray, hessian: np.ndarray, scheme: Scheme, dtype: str) -> Grid:
+def best_range(weight: Tensor, hessian: Tensor, scheme: Scheme, dtype: str) -> Grid:
     """Narrows each group's range to where its share of the output has the least squared error.
 
     `hessian` may be only the diagonal, which is quicker and takes the inputs as independent.
     """
-    size = scheme.group_size or len(weight)
-    scales, zeros = (np.empty((len(weight) // size, weight.shape[1]), np.float32) for _ in range(2))
-    for group, start in enumerate(range(0, len(weight), size)):
-        inputs = slice(start, start + size)
-        part, least = weight[inputs], np.full(weight.shape[1], np.inf, np.float32)
-        low, high = part.min(0, keepdims=True), part.max(0, keepdims=True)
-        for share in _SHARES_OF_RANGE:
-            grid = _spanning(low * share, high * share, scheme, dtype)
-            gap = grid.rounded(part)
-            gap -= part
-            if hessian.ndim == 1:
-                error = hessian[inputs] @ np.square(gap, out=gap)
-            else:
-                error = np.einsum("io,io->o", gap, hessian[inputs, inputs] @ gap)
-            is_better = error < least
-            for kept, found in ((least, error), (scales[group], grid.scales[0]), (zeros[group], grid.zeros[0])):
-                np.copyto(kept, found, where=is_better)
-    return Grid(scheme, dtype, scales, zeros)
+    low, high = _ends(weight, scheme)
+    is_diagonal, groups = hessian.ndim == 1, len(low)
+    blocks = hessian.reshape([groups, 1, -1]) if is_diagonal else diagonal_blocks(hessian, groups)
+    least, shares = paddle.full_like(low, np.inf), paddle.ones_like(low)
+    for share in _SHARES_OF_RANGE:
+        grid = _spanning(low * share, high * share, scheme, dtype)
+        gap = grid.grouped(grid.gaps(weight))
+        error = paddle.bmm(blocks, gap.square()).squeeze(1) if is_diagonal else group_dots(gap, paddle.bmm(blocks, gap))
+        shares = paddle.where(error < least, paddle.full_like(shares, share), shares)
+        least = least.minimum(error)
+    return _spanning(low * shares, high * shares, scheme, dtype)
 
 
-def _spanning(low: np.ndarray, high: np.ndarray, scheme: Scheme, dtype: str) -> Grid:
+def diagonal_blocks(hessian: Tensor, groups: int) -> Tensor:
+    """`[groups, size, size]`: the Hessian of each group's own inputs."""
+    size = len(hessian) // groups
+    if groups == 1:
+        return hessian.unsqueeze(0)
+    rows = paddle.arange(len(hessian))
+    return hessian.reshape([-1, size]).index_select(rows * groups + rows // size).reshape([groups, size, size])
+
+
+def _ends(weight: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
+    groups = weight.reshape([scheme.groups(len(weight)), -1, weight.shape[1]])
+    return groups.min(1), groups.max(1)
+
+
+def _spanning(low: Tensor, high: Tensor, scheme: Scheme, dtype: str) -> Grid:
+    # Paddle would multiply by the reciprocal of a plain number, which rounds twice.
     if scheme.symmetric:
         # 4 bits give the levels -8 to 7. Dividing by 7.5 lets the lowest one be used too.
-        scales = storable(np.maximum(-low, high) / (7.5 if scheme.bits == 4 else scheme.highest), dtype)
-        return Grid(scheme, dtype, scales, np.zeros_like(scales))
-    low, high = np.minimum(low, 0), np.maximum(high, 0)
-    scales = storable((high - low) / (scheme.highest - scheme.lowest), dtype)
-    return Grid(scheme, dtype, scales, np.clip(np.rint(scheme.lowest - low / scales), scheme.lowest, scheme.highest))
+        steps = paddle.full_like(low, 7.5 if scheme.bits == 4 else scheme.highest)
+        return Grid(scheme, dtype, storable(high.maximum(-low) / steps, dtype), paddle.zeros_like(low))
+    low, high = low.clip(max=0), high.clip(min=0)
+    scales = storable((high - low) / paddle.full_like(low, scheme.highest - scheme.lowest), dtype)
+    return Grid(scheme, dtype, scales, (scheme.lowest - low / scales).round().clip(scheme.lowest, scheme.highest))

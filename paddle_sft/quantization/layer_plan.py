@@ -9,11 +9,22 @@ from paddle_sft.config.quantization_keys import QuantizationKeys
 from paddle_sft.config.settings import SettingError
 from paddle_sft.formats.quantized_config import Scheme
 from paddle_sft.models.shapes import linear_shapes
-from paddle_sft.models.spec import ExpertsSpec, ModelSpec
+from paddle_sft.models.spec import AttentionSpec, ExpertsSpec, LayerSpec, MLPSpec, ModelSpec, NormSpec, RotarySpec
+from paddle_sft.models.switches import SCALED_ROPE, Implemented, switches_outside
 
 logger = logging.getLogger(__name__)
 
 _GROUP_SIZES = (128, 64, 32)
+# The switches with which `Walk` computes what the block does, and a scale that is folded into a site's source changes
+# nothing. A norm whose gain is 1 + w, for example, would need another way to fold.
+_IMPLEMENTED: Implemented = {
+    LayerSpec: "residual_scale",
+    AttentionSpec: "score_scale window dropout qkv_bias output_bias qk_norms",
+    RotarySpec: SCALED_ROPE,
+    MLPSpec: "bias",
+    ExpertsSpec: "count per_token expert",
+    NormSpec: "per_head",
+}
 
 
 class Linear(NamedTuple):
@@ -60,6 +71,8 @@ class LayerPlan:
 def plan_layers(architecture: ModelSpec, keys: QuantizationKeys) -> LayerPlan:
     if architecture.quantization:
         raise SettingError("model_name_or_path", "is already quantized; give the float model")
+    if unknown := [switch for layer in architecture.layers for switch in switches_outside(layer, _IMPLEMENTED)]:
+        raise SettingError("model_name_or_path", f"has layers with {unknown[0]}, which cannot be quantized")
     linears, routers = _linears_and_routers(architecture)
     for entry in keys.skip_list_names:
         if not any(entry in name for name in ["lm_head", *routers, *(linear.name for linear in linears)]):

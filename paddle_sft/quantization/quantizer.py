@@ -11,6 +11,7 @@ from paddle_sft.quantization.calibration import Calibration, EndOfPass
 from paddle_sft.quantization.folding import scale_block
 from paddle_sft.quantization.layer_plan import LayerPlan
 from paddle_sft.quantization.recipe import Recipe
+from paddle_sft.quantization.residence import on_device
 from paddle_sft.quantization.site_quantizer import LayerResult, SiteQuantizer
 from paddle_sft.quantization.sites import Site, Tensors, Walk
 
@@ -72,18 +73,19 @@ def quantize_blocks(
             if not recipe.refines:
                 float_walk.hidden = walk.hidden
             float_sites = _noting_residuals(float_walk, block, float_residuals)
-            if recipe.smooth or recipe.awq:
-                scale_block(block, float_sites, recipe, plan.scheme, calibration, dtype)
-            elif recipe.refines:
-                for _ in float_sites:
-                    pass
-            quantizer = SiteQuantizer(block, recipe, calibration, dtype)
-            for site in walk.through(block):
-                names = [name for name in site.readers if prefix + name in plan.schemes]
-                if names and not site.is_only_scaled:
-                    wanted = float_residuals.get(site.readers[0]) if recipe.refines else None
-                    results = quantizer.quantize(site, names, plan.schemes[prefix + names[0]], wanted)
-                    outcome.layers.update({prefix + name: result for name, result in results})
+            with on_device(block):
+                if recipe.smooth or recipe.awq:
+                    scale_block(block, float_sites, recipe, plan.scheme, calibration, dtype)
+                elif recipe.refines:
+                    for _ in float_sites:
+                        pass
+                quantizer = SiteQuantizer(block, recipe, calibration, dtype)
+                for site in walk.through(block):
+                    names = [name for name in site.readers if prefix + name in plan.schemes]
+                    if names and not site.is_only_scaled:
+                        wanted = float_residuals.get(site.readers[0]) if recipe.refines else None
+                        results = quantizer.quantize(site, names, plan.schemes[prefix + names[0]], wanted)
+                        outcome.layers.update({prefix + name: result for name, result in results})
             outcome.idle_experts.extend(prefix + name for name in walk.idle_experts)
             walk.idle_experts.clear()
             on_block()

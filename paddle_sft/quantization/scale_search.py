@@ -4,9 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import paddle
 
 from paddle_sft.formats.quantized_config import Scheme
-from paddle_sft.quantization.calibration import Calibration, as_array
+from paddle_sft.kernels.rounding import scaled_peaks
+from paddle_sft.quantization.calibration import Calibration
 from paddle_sft.quantization.gptq import output_errors
 from paddle_sft.quantization.grid import full_range
 from paddle_sft.quantization.recipe import PiecewiseSearch, Recipe
@@ -18,11 +20,14 @@ _SCALE_LIMITS = (1e-3, 1e3)
 
 @dataclass(frozen=True)
 class ScaleSearch:
-    """A scale has an entry for each channel of the site's source. `weight` holds all readers side by side."""
+    """A scale has an entry for each channel of the site's source. `weight` holds all readers side by side.
+
+    Scales are proposed on the host. Whatever is as large as the weight or the inputs stays on the device.
+    """
 
     site: Site
     # `[inputs, outputs]`.
-    weight: np.ndarray
+    weight: paddle.Tensor
     scheme: Scheme
     calibration: Calibration
 
@@ -37,9 +42,9 @@ class ScaleSearch:
         return self._awq(recipe.awq, candidates) if recipe.awq else candidates[0]
 
     def _smoothing(self, steps: int, search: PiecewiseSearch | None) -> np.ndarray:
-        inputs = (as_array(x.abs().max(0)) for x in self.calibration.within(steps, self.site.inputs) if len(x))
-        peaks = self._by_channel(self.calibration.largest(inputs, [len(self.weight)]))
-        weight_peaks = self._by_channel(np.abs(self.weight).max(1))
+        inputs = (x.astype("float32").abs().max(0) for x in self.calibration.within(steps, self.site.inputs) if len(x))
+        weight_peaks = self._by_channel(self.weight.abs().max(1)).numpy()
+        peaks = self.calibration.largest(map(self._by_channel, inputs), weight_peaks.shape)
         is_live = (peaks > 0) & (weight_peaks > 0)
         peaks, weight_peaks = np.where(is_live, peaks, 1), np.where(is_live, weight_peaks, 1)
 
@@ -58,27 +63,30 @@ class ScaleSearch:
         calibration, width = self.calibration, len(self.weight)
         hessian = calibration.hessian(steps, self.site.inputs, width)
         inputs = (x.astype("float32").abs().sum(0) for x in calibration.within(steps, self.site.inputs) if len(x))
-        sizes = np.bincount(self.channels, calibration.total(inputs, [width]))
+        sizes = np.bincount(self.channels, calibration.total(inputs, [width]).numpy())
         sizes = np.maximum(sizes / (sizes.max() or 1), 1e-4)
         for exponent in np.arange(20) / 20:
             scale = sizes**exponent
             candidates.append((scale / np.sqrt(scale.max() * scale.min())).astype(np.float32))
         noise = _Noise(self, steps) if self.scheme.activations else None
 
-        def error(scale: np.ndarray) -> float:
-            per_input = scale[self.channels, None]
+        def weight_error(scale: np.ndarray) -> float:
+            per_input = paddle.to_tensor(scale[self.channels, None])
             scaled = self.weight * per_input
-            gap = full_range(scaled, self.scheme, "float32").rounded(scaled) / per_input - self.weight
-            return float(output_errors(gap, hessian).sum()) + (noise.of_activations(scale) if noise else 0)
+            gap = full_range(scaled, self.scheme, "float32").gaps(scaled) / per_input
+            return float(output_errors(gap, hessian).sum())
 
-        return min(candidates, key=error)
+        errors = np.array(calibration.shared(weight_error, candidates))
+        if noise:
+            errors += [noise.of_activations(scale) for scale in candidates]
+        return candidates[errors.argmin()]
 
-    def _by_channel(self, values: np.ndarray) -> np.ndarray:
+    def _by_channel(self, values: paddle.Tensor) -> paddle.Tensor:
         """The largest value among each channel's inputs, along the first axis."""
         if self.site.source_channels is None:
             return values
-        ordered = values[np.argsort(self.channels, kind="stable")]
-        return ordered.reshape(self.channels.max() + 1, -1, *values.shape[1:]).max(1)
+        ordered = values.index_select(paddle.to_tensor(np.argsort(self.channels, kind="stable")))
+        return ordered.reshape([int(self.channels.max()) + 1, -1, *values.shape[1:]]).max(1)
 
 
 class _Noise:
@@ -90,37 +98,47 @@ class _Noise:
     def __init__(self, search: ScaleSearch, steps: int) -> None:
         self._search, calibration, width = search, search.calibration, len(search.weight)
         inputs = [x.astype("float32") for x in calibration.within(steps, search.site.inputs) if len(x)]
-        self._energies = calibration.total((x.square().sum(0) for x in inputs), [width])
-        self._weight_sizes, self._weight_energies = np.abs(search.weight), np.square(search.weight).sum(1)
-        # For each pass, [channels, tokens].
-        self._sizes = [search._by_channel(np.ascontiguousarray(np.abs(x.numpy()).T)) for x in inputs]
+        self._energies = calibration.total((x.square().sum(0) for x in inputs), [width]).numpy()
+        self._weight_energies = search.weight.square().sum(1).numpy()
+        if not search.scheme.activations:
+            return
+        # A rank may have no token.
+        inputs = inputs or [paddle.zeros([1, width], "float32")]
         if search.scheme.activations == "static":
-            self._sizes = [sizes.max(1, keepdims=True) for sizes in self._sizes]
-        self._tokens = [len(x) for x in inputs]
-        self.focus(np.ones(search.channels.max() + 1, bool), np.ones(search.channels.max() + 1, np.float32))
+            sizes, tokens = [x.abs().max(0, keepdim=True) for x in inputs], [len(x) for x in inputs]
+        else:
+            sizes, tokens = [x.abs() for x in inputs], [1]
+        # `[channels, columns]`, and the tokens that a column stands for: one, or with a static scale a whole pass.
+        self._sizes = search._by_channel(paddle.concat(sizes).t().contiguous())
+        self._tokens = paddle.to_tensor(tokens, "float32")
+        self.focus(np.ones(len(self._sizes), bool), np.ones(len(self._sizes), np.float32))
 
     def focus(self, varying: np.ndarray, scale: np.ndarray) -> None:
         """From here on, scales differ from `scale` only in these channels."""
-        self._varying = varying
-        self._parts = [
-            (sizes[varying], (sizes[~varying] / scale[~varying, None]).max(0, initial=0)) for sizes in self._sizes
-        ]
+        if self._search.scheme.activations:
+            self._varying = varying
+            self._varying_sizes = self._sizes.index_select(paddle.to_tensor(np.flatnonzero(varying)))
+            self._other_peaks = _peaks(self._sizes, ~varying / scale)
 
     def of_activations(self, scale: np.ndarray) -> float:
         if not self._search.scheme.activations:
             return 0.0
-        inverse = 1 / scale[self._varying, None]
-        peaks = (np.maximum((sizes * inverse).max(0), others) for sizes, others in self._parts)
-        squares = (np.square(peak).mean() * tokens for peak, tokens in zip(peaks, self._tokens, strict=True))
+        peaks = _peaks(self._varying_sizes, 1 / scale[self._varying]).maximum(self._other_peaks)
         gain = float(self._weight_energies @ np.square(scale[self._search.channels]))
-        return self._search.calibration.sum_of(squares) / 127**2 / 12 * gain
+        return self._search.calibration.sum_of(peaks.square() * self._tokens) / 127**2 / 12 * gain
 
     def of_both(self, scale: np.ndarray) -> float:
         scheme, per_input = self._search.scheme, scale[self._search.channels]
         groups = scheme.groups(len(per_input))
-        peaks = (self._weight_sizes * per_input[:, None]).reshape(groups, len(per_input) // groups, -1).max(1)
+        squares = _peaks(self._search.weight, per_input, groups).square().sum(1).numpy()
         energies = (self._energies / np.square(per_input)).reshape(groups, -1).sum(1)
-        return float(energies @ np.square(peaks).sum(1)) / scheme.highest**2 / 12 + self.of_activations(scale)
+        return float(energies @ squares) / scheme.highest**2 / 12 + self.of_activations(scale)
+
+
+def _peaks(values: paddle.Tensor, factors: np.ndarray, groups: int = 1) -> paddle.Tensor:
+    """`[groups, columns]`: the largest size in each group of rows, once each row is multiplied by its factor."""
+    grouped = values.reshape([groups, -1, values.shape[1]])
+    return scaled_peaks(grouped, paddle.to_tensor(factors.astype(np.float32).reshape(groups, -1)))
 
 
 def _piecewise(

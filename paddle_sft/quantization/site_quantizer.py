@@ -1,7 +1,8 @@
 """Turning the linear layers that share one input into integers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import paddle
@@ -11,9 +12,19 @@ from paddle_sft.errors import InputError
 from paddle_sft.formats.integer_weight import IntegerWeight
 from paddle_sft.formats.quantized_config import Scheme
 from paddle_sft.models.packed_linear import layer_in, replace_with_packed, rounded_activations
-from paddle_sft.quantization.calibration import Calibration, as_array, sum_of_outer_products
+from paddle_sft.quantization.calibration import Calibration, sum_of_outer_products
 from paddle_sft.quantization.folding import side_by_side
-from paddle_sft.quantization.gptq import Half, correction, damped, gptq_levels, is_singular, output_errors, refined
+from paddle_sft.quantization.gptq import (
+    RIDGES,
+    Half,
+    corrected,
+    damped,
+    gptq_levels,
+    is_singular,
+    output_errors,
+    refined,
+    try_ridge,
+)
 from paddle_sft.quantization.grid import Grid, best_range, full_range, storable
 from paddle_sft.quantization.recipe import Recipe
 from paddle_sft.quantization.sites import Site, Tensors
@@ -43,48 +54,57 @@ class SiteQuantizer:
         """`float_residual` is the float model's residual stream that these layers read, or leave behind."""
         recipe, weight = self.recipe, side_by_side(self.block, names)
         input_range = self._input_range(site)
-        if not (np.isfinite(input_range) and np.isfinite(weight).all()):
+        if not (np.isfinite(input_range) and paddle.isfinite(weight).all()):
             raise InputError(
                 f"model_name_or_path: a weight or an input of {names[0]} in block {self.block.self_attn.index} is not "
                 "a number; remove fp16 if it is set, or else the weights are broken"
             )
         is_static = scheme.activations == "static"
-        input_scale = float(storable(np.array(input_range / 127), self.dtype)) if is_static else None
-        hessians: dict[int, np.ndarray] = {}
-
-        def hessian_of(steps: int) -> np.ndarray:
-            if steps not in hessians:
-                hessians[steps] = self.calibration.hessian(steps, site.inputs, len(weight))
-            return hessians[steps]
-
+        input_scale = float(storable(paddle.to_tensor(input_range / 127, "float32"), self.dtype)) if is_static else None
+        calibration, halves, hessians, steps = self.calibration, [], {}, recipe.gptq or recipe.observe
         if float_residual is not None:
             seen = (lambda x: rounded_activations(x, input_scale)) if scheme.activations else (lambda x: x)
             halves = [self._half(half, site, weight, float_residual, seen) for half in (0, 1)]
-            hessians[recipe.gptq] = halves[0].hessian + halves[1].hessian
-            weight += correction(*halves)
-        grid, levels = self._levels(weight, scheme, hessian_of)
-        hessian = hessian_of(recipe.gptq or recipe.observe)
-        gaps = weight, grid.values(levels) - weight, full_range(weight, scheme, self.dtype).rounded(weight) - weight
-        sizes, errors, rounding_errors = (output_errors(gap, hessian) for gap in gaps)
-        flaws = int((hessian.diagonal() == 0).sum()), bool(recipe.gptq) and is_singular(hessian)
-        codes, start = (grid.grouped(levels) + grid.zeros[:, None]).reshape(levels.shape).astype(np.int8), 0
+            hessians[steps] = halves[0].hessian + halves[1].hessian
+        for count in sorted({steps, recipe.clip} - {0, *hessians}):
+            hessians[count] = calibration.hessian(count, site.inputs, len(weight))
+        # All ranks now have the same sums, so each solve is left to one of them.
+        ranks, rounded = calibration.ranks, None
+        trials = calibration.shared(partial(try_ridge, *halves), RIDGES) if halves else []
+        if ranks.is_first:
+            weight = corrected(weight, halves, trials)
+            halves.clear()
+            rounded = self._rounded(weight, scheme, hessians, hessians[steps])
+        singular = any(ranks.gather(ranks.is_last and bool(recipe.gptq) and is_singular(hessians[steps])))
+        codes, scales, zeros, sizes, *errors = ranks.from_first(rounded or [])
+        dead_channels, start = int((hessians[steps].diagonal() == 0).sum()), 0
         for name in names:
             layer = replace_with_packed(self.block, name, scheme)
             own, start = np.s_[..., start : start + layer.outputs], start + layer.outputs
-            zeros = None if scheme.symmetric else grid.zeros[own].astype(np.int8)
-            layer.set_integers(IntegerWeight(scheme, codes[own], grid.scales[own], zeros, input_scale))
-            shares = (float(np.sqrt(e[own].sum() / (sizes[own].sum() or 1))) for e in (errors, rounding_errors))
-            yield name, LayerResult(next(shares), next(shares), input_range, *flaws)
+            own_zeros = None if scheme.symmetric else zeros[own].astype(np.int8)
+            layer.set_integers(IntegerWeight(scheme, codes[own], scales[own], own_zeros, input_scale))
+            shares = (float(np.sqrt(e[own].sum() / (sizes[own].sum() or 1))) for e in errors)
+            yield name, LayerResult(next(shares), next(shares), input_range, dead_channels, singular)
+
+    def _rounded(
+        self, weight: paddle.Tensor, scheme: Scheme, hessians: dict[int, paddle.Tensor], observed: paddle.Tensor
+    ) -> list[np.ndarray]:
+        """The codes, scales and zeros. Then each output's squared size, its error, and its error by plain rounding."""
+        grid, levels = self._levels(weight, scheme, hessians)
+        gaps = weight, grid.values(levels) - weight, full_range(weight, scheme, self.dtype).gaps(weight)
+        errors = [output_errors(gap, observed) for gap in gaps]
+        return [tensor.numpy() for tensor in (grid.codes(levels), grid.scales, grid.zeros, *errors)]
 
     def _levels(
-        self, weight: np.ndarray, scheme: Scheme, hessian_of: Callable[[int], np.ndarray]
-    ) -> tuple[Grid, np.ndarray]:
+        self, weight: paddle.Tensor, scheme: Scheme, hessians: dict[int, paddle.Tensor]
+    ) -> tuple[Grid, paddle.Tensor]:
+        """`hessians` has one for each number of batches that a method sees."""
         recipe = self.recipe
-        hessian = damped(hessian_of(recipe.gptq)) if recipe.gptq else None
+        hessian = damped(hessians[recipe.gptq]) if recipe.gptq else None
         if recipe.clip:
-            grid = best_range(weight, damped(hessian_of(recipe.clip)), scheme, self.dtype)
+            grid = best_range(weight, damped(hessians[recipe.clip]), scheme, self.dtype)
         elif hessian is not None and scheme.bits == 4:
-            grid = best_range(weight, hessian.diagonal().copy(), scheme, self.dtype)
+            grid = best_range(weight, hessian.diagonal().contiguous(), scheme, self.dtype)
         else:
             grid = full_range(weight, scheme, self.dtype)
         if hessian is None:
@@ -93,19 +113,21 @@ class SiteQuantizer:
         return refined(weight, hessian, grid, levels) if recipe.refines else (grid, levels)
 
     def _input_range(self, site: Site) -> float:
-        calibration, row_peaks = self.calibration, []
-        tokens = site.tokens or [np.arange(len(inputs)) for inputs in site.inputs]
-        passes = zip(calibration.passes, site.inputs, tokens, strict=True)
-        for one, inputs, own in calibration.within(self.recipe.observe, passes):
-            rows = np.repeat(np.arange(len(one.batch.lengths)), one.batch.lengths)[own]
-            if len(rows):
-                firsts = np.flatnonzero(np.diff(rows, prepend=-1))
-                row_peaks += np.maximum.reduceat(np.abs(as_array(inputs)).max(1), firsts).tolist()
-        row_peaks = [peak for part in calibration.ranks.gather(row_peaks) for peak in part]
-        return float(np.float32((np.mean if self.recipe.act_quant_method == "avg" else np.max)(row_peaks)))
+        """The mean or the largest of the rows' peaks, among the rows that reach the site."""
+        calibration, parts = self.calibration, [paddle.full([1], -1, "float32")]
+        passes = zip(calibration.passes, site.inputs, site.tokens or [None] * len(site.inputs), strict=True)
+        for one, inputs, tokens in calibration.within(self.recipe.observe, passes):
+            if len(inputs):
+                parts.append(_row_peaks(inputs, one.batch.lengths, tokens))
+        peaks = paddle.concat(parts)
+        # Not every device's maximum keeps a NaN, but a sum does.
+        total = calibration.sum_of(peaks * (peaks >= 0).astype("float32"))
+        if self.recipe.act_quant_method == "avg" or not np.isfinite(total):
+            return float(np.float32(total / (calibration.sum_of(peaks >= 0) or 1)))
+        return float(calibration.largest([peaks.max(keepdim=True)], [1])[0])
 
     def _half(
-        self, half: int, site: Site, weight: np.ndarray, float_residual: Tensors, seen: Callable[..., paddle.Tensor]
+        self, half: int, site: Site, weight: paddle.Tensor, float_residual: Tensors, seen: Callable[..., paddle.Tensor]
     ) -> Half:
         calibration, (width, outputs) = self.calibration, weight.shape
         passes = zip(site.inputs, site.residual or [], float_residual, strict=True)
@@ -129,3 +151,12 @@ class SiteQuantizer:
         # A norm comes next, so a token's error counts in proportion to its size. A few tokens are huge.
         share = paddle.rsqrt(wide.square().mean(-1, keepdim=True) + 1e-12)
         return inputs.astype("float32") * share, wanted * share
+
+
+def _row_peaks(inputs: paddle.Tensor, lengths: Sequence[int], tokens: paddle.Tensor | None) -> paddle.Tensor:
+    """The largest input of each row of a pass, or -1 if none of the row's tokens is among `tokens`."""
+    rows = paddle.to_tensor(np.repeat(np.arange(len(lengths)), lengths))
+    is_own = paddle.arange(len(lengths)).unsqueeze(1) == (rows if tokens is None else rows.index_select(tokens))
+    sizes = inputs.astype("float32").abs()
+    peaks = sizes.max(1).expand(is_own.shape)
+    return paddle.where(is_own, peaks, paddle.full_like(peaks, -1)).max(1) + 0 * sizes.sum()

@@ -6,27 +6,15 @@ from dataclasses import dataclass, field
 import numpy as np
 import paddle
 
-from paddle_sft.config.settings import SettingError
 from paddle_sft.models.layouts import Segments
 from paddle_sft.models.modules.layer import DecoderLayer
 from paddle_sft.models.modules.mlp import GatedMLP, route
 from paddle_sft.models.modules.rotary import rotary_angles
 from paddle_sft.models.packed_linear import layer_in
-from paddle_sft.models.spec import AttentionSpec, ExpertsSpec, LayerSpec, MLPSpec, NormSpec, RotarySpec
-from paddle_sft.models.switches import SCALED_ROPE, Implemented, switches_outside
+from paddle_sft.models.spec import AttentionSpec, ExpertsSpec, MLPSpec
 from paddle_sft.quantization.calibration import Calibration
 
 Tensors = list[paddle.Tensor]
-# The switches with which `Walk` computes what the block does, and a scale that is folded into a site's source changes
-# nothing. A norm whose gain is 1 + w, for example, would need another way to fold.
-_IMPLEMENTED: Implemented = {
-    LayerSpec: "residual_scale",
-    AttentionSpec: "score_scale window dropout qkv_bias output_bias qk_norms",
-    RotarySpec: SCALED_ROPE,
-    MLPSpec: "bias",
-    ExpertsSpec: "count per_token expert",
-    NormSpec: "per_head",
-}
 
 
 @dataclass(frozen=True)
@@ -43,7 +31,7 @@ class Site:
     # What the reader's output is multiplied by before it is added.
     residual_scale: float = 1.0
     # For an expert, which tokens of each pass it gets.
-    tokens: list[np.ndarray] | None = None
+    tokens: Tensors | None = None
     # The input of all experts together can be scaled. It is quantized expert by expert.
     is_only_scaled: bool = False
 
@@ -60,8 +48,6 @@ class Walk:
 
     def through(self, block: DecoderLayer) -> Iterator[Site]:
         """The block's sites, in the order in which it reaches them. `hidden` ends as the block's output."""
-        if unknown := switches_outside(block.spec, _IMPLEMENTED):
-            raise SettingError("model_name_or_path", f"has layers with {unknown[0]}, which cannot be quantized")
         yield from self._through_attention(block, block.spec.attention, block.spec.attention_norm.name)
         mlp, norm = block.spec.mlp, block.spec.mlp_norm.name
         inputs = [layer_in(block, norm)(hidden) for hidden in self.hidden]
@@ -102,15 +88,16 @@ class Walk:
         router, *experts = (f"{spec.name}.{part.name}" for part in spec.parts())
         readers = [router, *(f"{expert}.{name}" for expert in experts for name in spec.expert.names[:2])]
         yield Site(readers, normed, norm, is_only_scaled=True)
-        choices = [route(layer_in(block, router)(x), spec).chosen for x in normed]
+        choices = [route(layer_in(block, router)(x), spec).statistics[:, spec.count :] for x in normed]
+        first_choices = self.calibration.within(self.fewest_steps, choices)
+        counts = self.calibration.total((chosen.sum(0) for chosen in first_choices), [spec.count]).tolist()
         for index, expert in enumerate(experts):
-            tokens = [np.flatnonzero(chosen[:, index]) for chosen in choices]
-            if not self.calibration.sum_of(map(len, self.calibration.within(self.fewest_steps, tokens))):
+            if counts[index]:
+                tokens = [chosen[:, index].nonzero().flatten() for chosen in choices]
+            else:
                 self.idle_experts.append(expert)
-                tokens = [np.arange(len(chosen)) for chosen in choices]
-            inputs = [
-                x.index_select(paddle.to_tensor(t)) if len(t) else x[:0] for x, t in zip(normed, tokens, strict=True)
-            ]
+                tokens = [paddle.arange(len(chosen)) for chosen in choices]
+            inputs = [x.index_select(t) if len(t) else x[:0] for x, t in zip(normed, tokens, strict=True)]
             gate, up, down = (f"{expert}.{name}" for name in spec.expert.names)
             yield Site([gate, up], inputs, None, tokens=tokens)
             yield Site([down], [_gated(layer_in(block, expert), spec.expert, x) for x in inputs], up, tokens=tokens)

@@ -20,11 +20,13 @@ from paddle_sft.evaluation.perplexity import Measurement, measure
 from paddle_sft.files import scratch_folder, write_json, write_text
 from paddle_sft.formats.model_folder import replacing_model
 from paddle_sft.formats.quantized_config import quantization_json
-from paddle_sft.loading.load import load_model
+from paddle_sft.kernels.selection import log_chosen_operators
+from paddle_sft.loading.description import model_source
 from paddle_sft.loading.model import LanguageModel
 from paddle_sft.loading.precision import use_bfloat16_if_asked
+from paddle_sft.loading.source import ModelSource
 from paddle_sft.models.packed_linear import packed_layers
-from paddle_sft.parallel.device import compute_dtype
+from paddle_sft.parallel.device import compute_dtype, device_kind
 from paddle_sft.parallel.topology import Topology
 from paddle_sft.peft.lora import merge_lora
 from paddle_sft.quantization.budget import MARGINS, layer_harms, raised_plan
@@ -33,9 +35,13 @@ from paddle_sft.quantization.data import QuantizationData
 from paddle_sft.quantization.layer_plan import LayerPlan
 from paddle_sft.quantization.quantizer import Outcome, first_block_inputs, quantize_blocks
 from paddle_sft.quantization.recipe import Recipe
+from paddle_sft.quantization.residence import move_all_but_blocks, on_host, streaming_blocks
 from paddle_sft.training.trainer import SFTTrainer
 
 logger = logging.getLogger(__name__)
+
+# In weight_scales.json. That is enough for a scale per output of 8B parameters.
+_MOST_LISTED_SCALES = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -67,8 +73,7 @@ class QuantizationRun:
             for margin in (*MARGINS, None):
                 outcome, calibration, seconds = self._quantize(plan, candidate, is_first=not attempts)
                 gc.collect()
-                model = LanguageModel.from_pretrained(candidate, compute_dtype(self.config), self.topology)
-                use_bfloat16_if_asked(model, self.config)
+                model = self._load(candidate)
                 size = sum(file.stat().st_size for file in candidate.glob("*.safetensors"))
                 attempts.append(Attempt(plan, outcome, self._measure(model, "quantized"), size, seconds))
                 rise = attempts[-1].measured.metrics()["loss"] - before.metrics()["loss"]
@@ -83,8 +88,24 @@ class QuantizationRun:
         return before, attempts
 
     def _float_model(self) -> LanguageModel:
-        model, _ = load_model(str(self.config.model_name_or_path), self.config)
-        merge_lora(model)
+        source = model_source(self.config)
+        model = self._load(source.base, source)
+        model.loaded_with = {"load_states_in_eval_from_model_path": self.config.load_states_in_eval_from_model_path}
+        return model
+
+    def _load(self, name_or_path: str | Path, source: ModelSource | None = None) -> LanguageModel:
+        """With its adapter merged, and its blocks in the host's memory."""
+        dtype = compute_dtype(self.config)
+        log_chosen_operators(device_kind(), dtype)
+        # A CPU lacks the 16-bit operators that merging an adapter's token rows takes.
+        loaded_as = "float32" if source and source.adapter and source.adapter.token_rows else dtype
+        with on_host():
+            model = LanguageModel.from_pretrained(name_or_path, loaded_as, self.topology, source)
+            merge_lora(model)
+            if loaded_as != dtype:
+                model.to(dtype=dtype)
+        move_all_but_blocks(model)
+        use_bfloat16_if_asked(model, self.config)
         return model
 
     def _quantize(self, plan: LayerPlan, folder: Path, is_first: bool) -> tuple[Outcome, Calibration, float]:
@@ -106,7 +127,8 @@ class QuantizationRun:
 
     def _measure(self, model: LanguageModel, name: str) -> Measurement:
         what = f"model_name_or_path: the {name} model's loss"
-        measured = measure(model, self.data.measured, self.config, self.topology, what)
+        with streaming_blocks(model):
+            measured = measure(model, self.data.measured, self.config, self.topology, what)
         logger.info(f"{name} model: perplexity {measured.metrics()['ppl']:.4f}")
         return measured
 
@@ -129,13 +151,16 @@ def export(
 
 def _write_ranges(model: LanguageModel, outcome: Outcome, folder: Path) -> None:
     """What PaddleNLP calls a scale is the range: our scale times the highest integer."""
+    ranges_of_inputs = {f"{name}.activation_quanter": layer.input_range for name, layer in outcome.layers.items()}
+    write_json(folder / "act_scales.json", ranges_of_inputs)
+    if (count := sum(int(layer.scales.size) for _, layer in packed_layers(model))) > _MOST_LISTED_SCALES:
+        logger.warning(f"{count:,} scales are too many for weight_scales.json; read the weights' weight_scale tensors")
+        return
     lines = []
     for name, layer in packed_layers(model):
         ranges = layer.scales.numpy().astype(np.float64) * layer.scheme.highest
-        # Seven significant digits for the largest. There are millions of these.
+        # Seven significant digits for the largest.
         ranges = ranges.round(6 - int(np.floor(np.log10(ranges.max()))))
         listed = (ranges if layer.scheme.group_size else ranges[0]).tolist()
         lines.append(f'"{name}.weight_quanter":{json.dumps(listed, separators=(",", ":"))}')
     write_text(folder / "weight_scales.json", "{\n" + ",\n".join(lines) + "\n}\n")
-    ranges_of_inputs = {f"{name}.activation_quanter": layer.input_range for name, layer in outcome.layers.items()}
-    write_json(folder / "act_scales.json", ranges_of_inputs)

@@ -20,7 +20,6 @@ from paddle_sft.models.splitting import layers_of_stage, tensor_parallel_plan
 from paddle_sft.models.switches import check_paddlenlp_computes, switches_outside
 from paddle_sft.parallel.topology import Topology
 from paddle_sft.quantization.layer_plan import plan_layers
-from paddle_sft.quantization.sites import Walk
 from tests.support import toys
 from tests.support.adapters import IDS, logits_of
 
@@ -95,7 +94,7 @@ def test_a_switch_that_no_list_names_is_never_computed_as_llama(switch):
     with pytest.raises(InputError, match=f"save_format: PaddleNLP does not compute {switch}"):
         check_paddlenlp_computes(model.architecture)
     with pytest.raises(InputError, match=f"{switch}, which cannot be quantized"):
-        next(Walk(None, [], 1).through(model.model.layers["1"]))
+        plan_layers(model.architecture, SFTConfig())
 
 
 def test_granite_is_not_saved_for_paddlenlp():

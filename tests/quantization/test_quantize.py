@@ -2,10 +2,13 @@ import json
 import shutil
 
 import numpy as np
+import paddle
 import pytest
 from safetensors.numpy import save_file
 
 from paddle_sft import load_model
+from paddle_sft.loading.model import LanguageModel
+from paddle_sft.quantization.grid import storable
 from tests.quantization.conftest import FAMILIES, WIDE
 from tests.support import toys
 from tests.support.adapters import logits_of, train_adapter
@@ -250,3 +253,22 @@ def test_ptq_loop_shows_hooks_every_real_token_and_restores_the_mode(llama, trai
     trainer.ptq_loop(trainer.get_ptq_dataloader(rows), description="PTQ", max_eval_iters=2)
     assert seen == [row["input_ids"] for row in rows[:4]]
     assert trainer.model.training == training
+
+
+def test_too_many_scales_are_left_to_the_weights_file(quantize, monkeypatch):
+    monkeypatch.setattr("paddle_sft.workflows.quantizing._MOST_LISTED_SCALES", 100)
+    _, folder = quantize(quant_type="wint8", do_gptq=False)
+    assert [file.name for file in folder.glob("*_scales.json")] == ["act_scales.json"]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_scales_are_rounded_to_the_nearest_that_the_file_holds(dtype):
+    scales = np.exp(np.random.default_rng(0).uniform(-20, 3, 1000)).astype(np.float32)
+    expected = np.maximum(scales, 2.0**-24).astype(dtype).astype(np.float32)
+    np.testing.assert_array_equal(storable(paddle.to_tensor(scales), dtype).numpy(), expected)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_the_host_can_load_and_save_the_16_bit_blocks_of_an_accelerator(llama, tmp_path, dtype):
+    LanguageModel.from_pretrained(llama, dtype).save_pretrained(tmp_path, "float32")
+    assert_same_tensors(read_weights(tmp_path), read_weights(llama), 0.01)
