@@ -88,7 +88,7 @@ class Walk:
         router, *experts = (f"{spec.name}.{part.name}" for part in spec.parts())
         readers = [router, *(f"{expert}.{name}" for expert in experts for name in spec.expert.names[:2])]
         yield Site(readers, normed, norm, is_only_scaled=True)
-        choices = [route(layer_in(block, router)(x), spec).statistics[:, spec.count :] for x in normed]
+        choices = [paddle.to_tensor(route(layer_in(block, router)(x), spec).chosen) for x in normed]
         first_choices = self.calibration.within(self.fewest_steps, choices)
         counts = self.calibration.total((chosen.sum(0) for chosen in first_choices), [spec.count]).tolist()
         for index, expert in enumerate(experts):
