@@ -70,7 +70,7 @@ class SiteQuantizer:
             hessians[count] = calibration.hessian(count, site.inputs, len(weight))
         # All ranks now have the same sums, so each solve is left to one of them.
         ranks, rounded = calibration.ranks, None
-        trials = calibration.shared(partial(try_ridge, *halves), RIDGES) if halves else []
+        trials = calibration.shared(partial(try_ridge, halves[0], halves[1]), RIDGES) if halves else []
         if ranks.is_first:
             weight = corrected(weight, halves, trials)
             halves.clear()
