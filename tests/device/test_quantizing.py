@@ -55,15 +55,26 @@ def test_the_device_holds_one_block_however_many_the_model_has(quantize, tmp_pat
     assert peaks[1] - peaks[0] < 3 * 128 * 256 < peaks[0]
 
 
-@pytest.mark.parametrize(("recipe", "family"), [*((recipe, {}) for recipe in RECIPES), ("refined", toys.MIXTRAL)])
-def test_the_result_is_that_of_the_cpu(quantize, tmp_path, recipe, family):
-    model = toys.write_model(tmp_path / "model", **WIDE, **family, num_hidden_layers=1)
+@pytest.mark.parametrize("recipe", ["refined", "static"])
+def test_the_result_is_that_of_the_cpu(quantize, tmp_path, recipe):
+    model = toys.write_model(tmp_path / "model", **WIDE, num_hidden_layers=1)
     ours, expected = (quantize(model, device, device=device, **RECIPES[recipe]) for device in ("auto", "cpu"))
     assert ours["ppl_after"] == pytest.approx(expected["ppl_after"], rel=1e-4)
     found = toys.read_weights(tmp_path / "auto")
     for name, tensor in toys.read_weights(tmp_path / "cpu").items():
         # A weight that lies between two levels may go either way.
         assert np.isclose(found[name], tensor, rtol=1e-3 * (tensor.dtype.kind == "f"), atol=0).mean() > 0.99, name
+
+
+@pytest.mark.parametrize(("recipe", "family"), [("searches", {}), ("refined", toys.MIXTRAL)])
+def test_each_layers_error_follows_that_on_the_cpu(quantize, tmp_path, recipe, family):
+    """A level that goes the other way changes the inputs of all later layers, and with them many of their levels."""
+    model = toys.write_model(tmp_path / "model", **WIDE, **family, num_hidden_layers=1)
+    results = (quantize(model, device, device=device, **RECIPES[recipe]) for device in ("auto", "cpu"))
+    ours, expected = ([layer["error"] for layer in result["layers"]] for result in results)
+    # The first three layers have the same inputs on both.
+    assert ours[:3] == pytest.approx(expected[:3], rel=0.002)
+    assert ours == pytest.approx(expected, rel=0.05)
 
 
 def test_a_budget_and_an_adapter_work_with_blocks_on_the_host(quantize, command, tmp_path):
