@@ -8,8 +8,9 @@ import paddle
 
 from paddle_sft.models.layouts import Segments
 from paddle_sft.models.modules.layer import DecoderLayer
-from paddle_sft.models.modules.mlp import GatedMLP, route
+from paddle_sft.models.modules.mlp import GatedMLP
 from paddle_sft.models.modules.rotary import rotary_angles
+from paddle_sft.models.modules.router import route
 from paddle_sft.models.packed_linear import layer_in
 from paddle_sft.models.spec import AttentionSpec, ExpertsSpec, MLPSpec
 from paddle_sft.quantization.calibration import Calibration
@@ -88,7 +89,7 @@ class Walk:
         router, *experts = (f"{spec.name}.{part.name}" for part in spec.parts())
         readers = [router, *(f"{expert}.{name}" for expert in experts for name in spec.expert.names[:2])]
         yield Site(readers, normed, norm, is_only_scaled=True)
-        choices = [paddle.to_tensor(route(layer_in(block, router)(x), spec).chosen) for x in normed]
+        choices = [route(layer_in(block, router)(x), spec).chosen for x in normed]
         first_choices = self.calibration.within(self.fewest_steps, choices)
         counts = self.calibration.total((chosen.sum(0) for chosen in first_choices), [spec.count]).tolist()
         for index, expert in enumerate(experts):
