@@ -5,7 +5,6 @@ from paddle import nn
 
 from paddle_sft.kernels.swiglu import swiglu
 from paddle_sft.models.modules.basic import Linear
-from paddle_sft.models.modules.router import route as route
 from paddle_sft.models.spec import MLPSpec
 
 
