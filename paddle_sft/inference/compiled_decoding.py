@@ -26,7 +26,6 @@ _IMPLEMENTED: Implemented = {
     AttentionSpec: "score_scale window dropout qkv_bias output_bias qk_norms",
     RotarySpec: SCALED_ROPE,
     MLPSpec: "bias",
-    NormSpec: "per_head",
 }
 
 

@@ -90,7 +90,7 @@ class Decoder(PretrainedModel):
         if self.neftune_alpha and self.training:
             hidden = hidden + self.neftune_noise(layout.positions).astype(hidden.dtype)
         if span is not None:
-            is_context = paddle.ones([len(hidden), 1], hidden.dtype).index_fill_(span.positions, 0, 0.0)
+            is_context = paddle.ones([len(hidden), 1], hidden.dtype).index_fill(span.positions, 0, 0.0)
             hidden = paddle.index_add(hidden * is_context, span.positions, 0, span.embeddings.astype(hidden.dtype))
         return hidden if scale == 1 else hidden * scale
 

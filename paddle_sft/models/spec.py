@@ -28,8 +28,6 @@ class NormSpec:
     name: str
     size: int
     epsilon: float
-    # One gain serves all heads, of which a tensor-parallel rank sees only some.
-    per_head: bool = False
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from paddle_sft.config.quantization_keys import QuantizationKeys
 from paddle_sft.config.settings import SettingError
 from paddle_sft.formats.quantized_config import Scheme
 from paddle_sft.models.shapes import linear_shapes
-from paddle_sft.models.spec import AttentionSpec, ExpertsSpec, LayerSpec, MLPSpec, ModelSpec, NormSpec, RotarySpec
+from paddle_sft.models.spec import AttentionSpec, ExpertsSpec, LayerSpec, MLPSpec, ModelSpec, RotarySpec
 from paddle_sft.models.switches import SCALED_ROPE, Implemented, switches_outside
 
 logger = logging.getLogger(__name__)
@@ -23,7 +23,6 @@ _IMPLEMENTED: Implemented = {
     RotarySpec: SCALED_ROPE,
     MLPSpec: "bias",
     ExpertsSpec: "count per_token expert",
-    NormSpec: "per_head",
 }
 
 

@@ -74,9 +74,7 @@ def diffusion(model, mode):
     settings = {"objective": "simplex_diffusion", "max_length": 12, "per_device_train_batch_size": size}
     rows = [{"prompt": toys.words(5 + i), "completion": toys.words(*range(6, 8 + i))} for i in range(4)]
     trainer = make_trainer(model, rows, max_steps=2, **settings, **mode)
-    # The form that works in place needs strided kernels, which the stand-in lacks.
-    with mock.patch.object(paddle.Tensor, "index_fill_", paddle.index_fill):
-        trainer.train()
+    trainer.train()
     return logged(trainer.state.log_history, "loss")
 
 

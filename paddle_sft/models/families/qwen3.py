@@ -17,5 +17,5 @@ class Config(qwen2.Config):
 
     def attention(self, index: int) -> AttentionSpec:
         plain, bias = super().attention(index), self.attention_bias
-        query, key = (NormSpec(name, plain.head_dim, self.rms_norm_eps, per_head=True) for name in ("q_norm", "k_norm"))
+        query, key = (NormSpec(name, plain.head_dim, self.rms_norm_eps) for name in ("q_norm", "k_norm"))
         return replace(plain, qkv_bias=bias, output_bias=bias, qk_norms=(query, key))
