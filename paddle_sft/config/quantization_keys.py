@@ -57,6 +57,7 @@ class QuantizationKeys(Keys):
     gptq_refine: bool | None = key(
         None, "aim GPTQ at the float model's outputs, then refit the scales; unset: only in the automatic recipes"
     )
+    save_scales_json: bool = key(True, "also list all scales as JSON, for PaddleNLP's tools; slow for a large model")
 
     @field_validator("quant_type", mode="before")
     @classmethod

@@ -47,6 +47,8 @@ class Decoder(PretrainedModel):
         # Gradient checkpointing. PaddleNLP's Trainer sets it by this name when `recompute` is on.
         self.enable_recompute = False
         self.neftune_alpha = 0.0
+        # It gives each pass its `Memo.seed`, and has the same state on all tensor-parallel ranks.
+        self.pass_seeds = np.random.default_rng(0)
         self.has_dropout = any(layer.attention.dropout for layer in layers)
         self._mixtures = len(architecture.mixtures)
         # Layers with the same rotary spec share their angles.
@@ -100,17 +102,13 @@ class Decoder(PretrainedModel):
         bounds = np.repeat(self.neftune_alpha / np.sqrt(lengths * width), lengths).astype(np.float32)
         return paddle.uniform([len(positions), width], "float32", -1.0, 1.0) * paddle.to_tensor(bounds).unsqueeze(1)
 
-    def shared_seed(self) -> int:
-        """A new `Memo.seed`, or 0 where a pass needs none."""
-        return 0
-
     def run_layers(
         self, hidden: paddle.Tensor, layout: Layout, routing: paddle.Tensor | None = None
     ) -> tuple[paddle.Tensor, paddle.Tensor | None]:
         """The residual stream `[tokens, hidden_size]` after the layers, and `routing` with their share added."""
         tables = [rotary_angles(rotary, layout.positions) for rotary in self._rotaries]
         recomputes = self.enable_recompute and self.training and not hidden.stop_gradient
-        seed = self.shared_seed()
+        seed = int(self.pass_seeds.integers(2**31))
         for index, layer in self.model.layers.items():
             inputs = hidden, layout, tables[self._rotary_of[index]], Memo(seed)
             hidden = recompute(layer, *inputs) if recomputes else layer(*inputs)

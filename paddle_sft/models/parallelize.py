@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -64,7 +64,6 @@ class ParallelDecoder(Decoder):
     def __init__(self, architecture: ModelSpec, topology: Topology) -> None:
         super().__init__(architecture)
         self.topology, self._is_sliced = topology, topology.degrees.sharding_stage == 3
-        self.has_adapter_dropout = False
         parallelize(self, topology)
 
     def forward(
@@ -78,13 +77,16 @@ class ParallelDecoder(Decoder):
     ) -> paddle.Tensor | Scores:
         if self.topology.pipeline.size > 1:
             return self._relay(input_ids, layout, outputs_at, targets)
-        if self._is_sliced and not paddle.is_grad_enabled():
+        if not self._is_sliced:
+            return super().forward(input_ids, layout, outputs_at, targets, span, stops_at_head)
+        if not paddle.is_grad_enabled():
             # Tells the shards that wait in `evaluating` to join one more pass.
             self.topology.shards.gather(True)
-        output = super().forward(input_ids, layout, outputs_at, targets, span, stops_at_head)
-        if self._is_sliced and stops_at_head:
-            # Every shard must run every layer.
-            self.lm_head(output[:1])
+        with self.sliced.training_pass() if paddle.is_grad_enabled() else nullcontext():
+            output = super().forward(input_ids, layout, outputs_at, targets, span, stops_at_head)
+            if stops_at_head:
+                # Every shard must run every layer.
+                self.lm_head(output[:1])
         return output
 
     def run_stage(
@@ -128,11 +130,6 @@ class ParallelDecoder(Decoder):
 
     def neftune_noise(self, positions: np.ndarray) -> paddle.Tensor:
         return self.topology.tensor.broadcast_(super().neftune_noise(positions), 0)
-
-    def shared_seed(self) -> int:
-        if not (self.training and self.has_adapter_dropout and self.topology.tensor.size > 1):
-            return 0
-        return int(self.topology.tensor.broadcast_(paddle.randint(1, 2**31 - 1, [1]), 0))
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

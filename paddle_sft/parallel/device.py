@@ -62,6 +62,16 @@ def can_multiply(dtype: str) -> bool:
         return False
 
 
+def widest_dtype() -> str:
+    """Some accelerators have no float64."""
+    return _widest_dtype(paddle.get_device())
+
+
+@cache
+def _widest_dtype(device: str) -> str:
+    return "float64" if can_multiply("float64") else "float32"
+
+
 @cache
 def _working_dtype(device: str, dtype: str) -> str:
     if can_multiply(dtype):

@@ -1,7 +1,8 @@
 """fleet's sharding (ZeRO): stage 3 (FSDP) without ever holding the whole model, and which rank updates what."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import paddle
 import paddle.distributed as dist
@@ -41,16 +42,18 @@ class SlicedModel(GroupShardedStage3):
         self._rounded = [
             p for p in model.parameters() if flat_range(p) and p.dtype == paddle.float32 and p is not table
         ]
-        model.register_forward_pre_hook(self._before_pass)
+        # The run's autocast. All ranks must gather in one type, whatever a user's `training_step` does.
+        self.autocast: Callable[[], AbstractContextManager[None]] = nullcontext
 
-    def _before_pass(self, *_: object) -> None:
+    @contextmanager
+    def training_pass(self) -> Iterator[None]:
         """Under autocast fleet is handed 16-bit slices. It sends half the bytes, and no whole weight is cast."""
-        if not paddle.is_grad_enabled():
-            return
         self._restore_slices()
-        for weight in self._rounded if paddle.is_autocast_enabled() else ():
-            weight.master_weight = weight.fw_storage
-            weight.fw_storage = weight.master_weight.detach().astype(paddle.get_autocast_dtype())
+        with self.autocast():
+            for weight in self._rounded if paddle.is_autocast_enabled() else ():
+                weight.master_weight = weight.fw_storage
+                weight.fw_storage = weight.master_weight.detach().astype(paddle.get_autocast_dtype())
+            yield
 
     def _restore_slices(self) -> None:
         for weight in self._rounded:

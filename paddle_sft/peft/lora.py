@@ -63,7 +63,6 @@ class Adapter:
         self.dtype = paddle.get_default_dtype()
         self.spec, self.base, self.trains_base, self._model = spec, base, trains_base, model
         self._hooks: list[HookRemoveHelper] = []
-        model.has_adapter_dropout = spec.dropout > 0
         shapes = linear_shapes(model.architecture)
         self._linears = {name: layer for name, layer in model.named_sublayers() if name in spec.updates}
         for name, linear in self._linears.items():
@@ -205,7 +204,6 @@ class Adapter:
             hook.remove()
         for parameter in model.parameters():
             parameter.stop_gradient = False
-        model.has_adapter_dropout = False
 
 
 def merge_lora(model: nn.Layer) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 import paddle
 
 from paddle_sft.data.batch import Batch
+from paddle_sft.parallel.device import widest_dtype
 from paddle_sft.parallel.group import Group
 
 T = TypeVar("T")
@@ -41,15 +42,15 @@ class Calibration:
         return (value for one, value in pairs if one.step < steps and half in (None, one.index % 2))
 
     def total(self, parts: Iterable[paddle.Tensor], shape: Sequence[int]) -> paddle.Tensor:
-        """Summed in float64 and then rounded. In float32, the number of ranks would change some of the integers."""
-        total = paddle.zeros(shape, "float64")
+        """Summed in float64 and then rounded. In float32, the number of ranks changes some of the integers."""
+        total = paddle.zeros(shape, widest_dtype())
         for part in parts:
-            total.add_(part.astype("float64"))
+            total.add_(part.astype(total.dtype))
         return self.ranks.sum_(total).astype("float32")
 
     def sum_of(self, values: paddle.Tensor) -> float:
         """Of all values of all ranks."""
-        return float(self.total([values.astype("float64").sum().reshape([1])], [1])[0])
+        return float(self.total([values.astype(widest_dtype()).sum().reshape([1])], [1])[0])
 
     def hessian(self, steps: int, inputs: Sequence[paddle.Tensor], width: int) -> paddle.Tensor:
         """`XᵀX`, `[width, width]`, over the first `steps` batches. Each input is `[tokens, width]`."""

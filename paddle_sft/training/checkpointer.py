@@ -42,11 +42,13 @@ def identity_of(model: LanguageModel, config: SFTConfig, plan: Plan) -> Identity
 
 def check_every_rank_has(checkpoint: Path, world: Group) -> None:
     """The first rank has checked its own copy. Nodes that share no folder each need one."""
-    problem = None
+    problem = checksums = None
     try:
-        records.read_record(checkpoint)
+        checksums = records.read_record(checkpoint).get("checksums")
     except InputError as error:
         problem = getattr(error, "problem", str(error))
+    if checksums != world.from_first(checksums) and not problem:
+        problem = f"{checkpoint} is from another run than the first rank's"
     for rank, found in enumerate(world.gather(problem)):
         if found:
             remedy = "copy the whole folder there from the first node, or use a folder that all nodes share"

@@ -42,6 +42,8 @@ class Stepper:
         self._totals, self._stop = Totals(self._model.topology.world), stop
         self._has_own_step, self._has_own_loss = "training_step" in hooks, "compute_loss" in hooks
         self._takes_step_control = "step_control" in inspect.signature(trainer.training_step).parameters
+        if self._model.topology.degrees.sharding_stage == 3:
+            self._model.sliced.autocast = trainer.autocast_smart_context_manager
 
     def take_step(self, step: Step) -> tuple[Sums, dict[str, float]]:
         """Gives the step's sums, and what the log says about its update."""
@@ -67,6 +69,7 @@ class Stepper:
         trainer, topology, number = self._trainer, self._model.topology, self._trainer.state.global_step
         # Dropout then depends on the step alone, and a checkpoint needs no random state.
         paddle.seed(int(np.random.SeedSequence([self._config.seed, number, topology.world.rank]).generate_state(1)[0]))
+        self._model.pass_seeds = np.random.default_rng([self._config.seed, number, topology.data.rank])
         self._update.model.train()
         self._loss.criterion.begin(number)
         places = [place for one in step.passes for place in one.batch.places]

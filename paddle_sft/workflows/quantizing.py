@@ -17,7 +17,7 @@ from paddle_sft.checkpoint.run_folder import VERDICTS
 from paddle_sft.config.settings import SFTConfig
 from paddle_sft.data.tokenizer import Tokenizer
 from paddle_sft.evaluation.perplexity import Measurement, measure
-from paddle_sft.files import scratch_folder, write_json, write_text
+from paddle_sft.files import scratch_folder, write_json
 from paddle_sft.formats.model_folder import replacing_model
 from paddle_sft.formats.quantized_config import quantization_json
 from paddle_sft.kernels.selection import log_chosen_operators
@@ -39,9 +39,6 @@ from paddle_sft.quantization.residence import move_all_but_blocks, on_host, stre
 from paddle_sft.training.trainer import SFTTrainer
 
 logger = logging.getLogger(__name__)
-
-# In weight_scales.json. That is enough for a scale per output of 8B parameters.
-_MOST_LISTED_SCALES = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -122,7 +119,9 @@ class QuantizationRun:
         with tqdm(total=len(model.model.layers), unit="block", leave=False, disable=is_hidden or None) as bar:
             outcome = quantize_blocks(model, hidden, calibration, plan, recipe, self.dtype, bar.update)
         seconds = time.perf_counter() - started
-        export(model, plan, outcome, folder, self.dtype, self.tokenizer.stop_token_ids())
+        export(model, plan, folder, self.dtype, self.tokenizer.stop_token_ids())
+        if self.config.save_scales_json:
+            self.topology.on_main(lambda: _write_ranges(model, outcome, folder))
         return outcome, calibration, seconds
 
     def _measure(self, model: LanguageModel, name: str) -> Measurement:
@@ -139,28 +138,23 @@ class QuantizationRun:
                 file.rename(staging / file.name)
 
 
-def export(
-    model: LanguageModel, plan: LayerPlan, outcome: Outcome, folder: Path, dtype: str, stop_token_ids: Iterable[int]
-) -> None:
-    """Writes a compressed-tensors folder, with PaddleNLP's files of scales. Every rank must call this."""
+def export(model: LanguageModel, plan: LayerPlan, folder: Path, dtype: str, stop_token_ids: Iterable[int]) -> None:
+    """Writes a compressed-tensors folder. Every rank must call this."""
     if plan.schemes:
         model.architecture = model.architecture.with_quantization(quantization_json(plan.schemes, plan.float_layers))
     model.save_pretrained(folder, dtype, stop_token_ids)
-    model.topology.on_main(lambda: _write_ranges(model, outcome, folder))
 
 
 def _write_ranges(model: LanguageModel, outcome: Outcome, folder: Path) -> None:
     """What PaddleNLP calls a scale is the range: our scale times the highest integer."""
     ranges_of_inputs = {f"{name}.activation_quanter": layer.input_range for name, layer in outcome.layers.items()}
     write_json(folder / "act_scales.json", ranges_of_inputs)
-    if (count := sum(int(layer.scales.size) for _, layer in packed_layers(model))) > _MOST_LISTED_SCALES:
-        logger.warning(f"{count:,} scales are too many for weight_scales.json; read the weights' weight_scale tensors")
-        return
-    lines = []
-    for name, layer in packed_layers(model):
-        ranges = layer.scales.numpy().astype(np.float64) * layer.scheme.highest
-        # Seven significant digits for the largest.
-        ranges = ranges.round(6 - int(np.floor(np.log10(ranges.max()))))
-        listed = (ranges if layer.scheme.group_size else ranges[0]).tolist()
-        lines.append(f'"{name}.weight_quanter":{json.dumps(listed, separators=(",", ":"))}')
-    write_text(folder / "weight_scales.json", "{\n" + ",\n".join(lines) + "\n}\n")
+    with (folder / "weight_scales.json").open("w", encoding="utf-8") as file:
+        file.write("{")
+        for number, (name, layer) in enumerate(packed_layers(model)):
+            ranges = layer.scales.numpy().astype(np.float64) * layer.scheme.highest
+            # Seven significant digits for the largest.
+            ranges = ranges.round(6 - int(np.floor(np.log10(ranges.max()))))
+            listed = json.dumps((ranges if layer.scheme.group_size else ranges[0]).tolist(), separators=(",", ":"))
+            file.write(f'{"," if number else ""}\n"{name}.weight_quanter":{listed}')
+        file.write("\n}\n")

@@ -8,7 +8,7 @@ from unittest import mock
 import paddle
 import pytest
 
-from paddle_sft import InputError, load_model
+from paddle_sft import InputError, SFTTrainer, load_model
 from paddle_sft.parallel import wrappers
 from tests.support import toys
 from tests.support.device import launch_on_device, peak_memory, train_and_report, waits_of_a_step
@@ -47,6 +47,27 @@ def reporting(measure):
 @reporting
 def waits(model, mode):
     return waits_of_a_step(model, bf16=True, **mode)
+
+
+@reporting
+def waits_with_dropout(model, mode):
+    return waits_of_a_step(model, bf16=True, lora=True, lora_dropout=0.1, gradient_accumulation_steps=3, **mode)
+
+
+@reporting
+def own_step(model, mode):
+    """In the last step one rank runs the hook, which asks for no autocast, and the other a filler pass."""
+
+    class Own(SFTTrainer):
+        def training_step(self, model, inputs):
+            (loss := self.compute_loss(model, inputs)).backward()
+            return loss.detach()
+
+    size = 2 // paddle.distributed.get_world_size()
+    settings = {"bf16": True, "per_device_train_batch_size": size, "learning_rate": 1e-3, **mode}
+    trainer = make_trainer(model, toys.random_rows(3, longest=4), kind=Own, **settings)
+    trainer.train()
+    return logged(trainer.state.log_history, "loss")
 
 
 @reporting
@@ -110,6 +131,8 @@ def reports(model, tmp_path_factory):
 
     groups = {mode: [job(*pair) for pair in PAIRS if pair[0] == mode] + [measuring("waits", mode)] for mode in MODES}
     groups["data"] += [measuring("reducing", "data"), measuring("diffusion", "data"), measuring("one_card", "data")]
+    groups["tensor"].append(measuring("waits_with_dropout", "tensor"))
+    groups["stage3"].append(measuring("own_step", "stage3"))
     launch_on_device(2, scratch, list(groups.values()))
     return lambda mode, run: [json.loads((scratch / f"{mode}-{run}.{rank}").read_text()) for rank in range(2)]
 
@@ -137,6 +160,35 @@ def test_an_overflow_skips_the_step_on_every_rank(reports, model, mode):
 @pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "pipeline"])
 def test_a_step_waits_for_the_device_twice_on_each_rank(reports, mode):
     assert list(map(len, reports(mode, "waits"))) == [2, 2], reports(mode, "waits")
+
+
+def test_shared_dropout_adds_no_wait(reports):
+    assert list(map(len, reports("tensor", "waits_with_dropout"))) == [2, 2]
+
+
+def test_stage_3_gathers_in_one_type_whatever_a_training_step_does(reports, model):
+    assert reports("stage3", "own_step")[0] == pytest.approx(own_step(model), abs=0.02)
+
+
+def test_lora_on_experts_under_tensor_parallelism_and_stage_3(tmp_path):
+    model = toys.write_model(tmp_path / "model", **{**toys.MIXTRAL, "num_local_experts": 2}, intermediate_size=2200)
+    lora, split = {"lora": True, "lora_rank": 40}, {**MODES["tensor"], **MODES["stage3"], "recompute": True}
+    tolerances = {False: 1e-4, True: 0.02}
+    jobs = [
+        {
+            "function": "tests.support.device:train_and_report",
+            "arguments": {
+                "model": model,
+                "result": tmp_path / str(bf16),
+                "settings": {**lora, **split, "bf16": bf16, "per_device_train_batch_size": 2},
+            },
+        }
+        for bf16 in tolerances
+    ]
+    launch_on_device(4, tmp_path, [jobs])
+    for bf16, tolerance in tolerances.items():
+        found = json.loads((tmp_path / f"{bf16}.0").read_text())["losses"]
+        assert found == pytest.approx(one_rank(model, **lora), abs=tolerance)
 
 
 def test_data_ranks_sum_their_gradients_with_no_second_copy(reports):

@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -64,6 +65,12 @@ def save_and_count(model, home, is_shared):
         with pytest.raises(
             InputError, match=r"on the node of rank 1, out/checkpoint-1 has no .* copy the whole folder"
         ):
+            again.train("out/checkpoint-1")
+        if rank == "1":
+            shutil.copytree(Path(home, "0/out/checkpoint-1"), "out/checkpoint-1")
+            toys.edit_json(Path("out/checkpoint-1/checkpoint.json"), checksums={})
+        again = make_trainer(model, toys.random_rows(8), output_dir="again", **settings)
+        with pytest.raises(InputError, match="on the node of rank 1, out/checkpoint-1 is from another run"):
             again.train("out/checkpoint-1")
 
 

@@ -255,10 +255,10 @@ def test_ptq_loop_shows_hooks_every_real_token_and_restores_the_mode(llama, trai
     assert trainer.model.training == training
 
 
-def test_too_many_scales_are_left_to_the_weights_file(quantize, monkeypatch):
-    monkeypatch.setattr("paddle_sft.workflows.quantizing._MOST_LISTED_SCALES", 100)
-    _, folder = quantize(quant_type="wint8", do_gptq=False)
-    assert [file.name for file in folder.glob("*_scales.json")] == ["act_scales.json"]
+@pytest.mark.parametrize(("is_saved", "count"), [(True, 2), (False, 0)])
+def test_the_lists_of_scales_can_be_left_out(quantize, is_saved, count):
+    _, folder = quantize(quant_type="wint8", do_gptq=False, save_scales_json=is_saved)
+    assert len(list(folder.glob("*_scales.json"))) == count
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

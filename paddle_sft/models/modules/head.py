@@ -105,7 +105,7 @@ class _CrossEntropy(PyLayer):
     def backward(ctx: PyLayerContext, loss_grad: paddle.Tensor, _: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
         (hidden, weight, targets), columns, matmul = ctx.saved_tensor(), ctx.columns, ctx.matmul
         inputs = hidden.astype(ctx.matmul_dtype)
-        matrix, ctx.cast_weight = weight if ctx.cast_weight is None else ctx.cast_weight, None
+        matrix, ctx.cast_weight = weight.astype(ctx.matmul_dtype) if ctx.cast_weight is None else ctx.cast_weight, None
         # The last chunk's exponentials are still there. In most passes it is the only chunk.
         exponentials, ctx.last_exponentials = ctx.last_exponentials, None
         hidden_grads, weight_grad = [], None
