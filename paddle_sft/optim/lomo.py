@@ -27,7 +27,7 @@ class Rule:
 
     def __init__(self, part: Part, config: RuleKeys) -> None:
         self._part, self._config = part, config
-        self._weight_decay = config.weight_decay if part.is_matrix else 0.0
+        self._weight_decay = config.weight_decay if len(part.placement.whole_shape) > 1 else 0.0
         # Kind -> where it is placed, and the tensor. It keeps its memory, so that a checkpoint can be read into it.
         self.state: dict[str, tuple[Placement, paddle.Tensor]] = {}
 
