@@ -1,10 +1,14 @@
 """A short causal convolution of each channel by itself, over a flat run of tokens. Zeros lie ahead of each row."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 import paddle
 from paddle.autograd import PyLayer, PyLayerContext
+
+from paddle_sft.kernels.compiled import call
+from paddle_sft.kernels.operator import Operator
 
 
 class Neighbours:
@@ -14,6 +18,10 @@ class Neighbours:
         self._ends = np.repeat(np.cumsum(lengths), lengths)
         self._starts = self._ends - np.repeat(lengths, lengths)
         self._indices: dict[int, paddle.Tensor] = {}
+
+    @cached_property
+    def positions(self) -> paddle.Tensor:
+        return paddle.to_tensor(np.arange(len(self._starts), dtype=np.int64) - self._starts)
 
     def shifted(self, flat: paddle.Tensor, offsets: range) -> Iterator[paddle.Tensor]:
         """For each offset, `flat` `[tokens, channels]` as it is that far from each token, or zeros outside the row."""
@@ -36,11 +44,6 @@ class Neighbours:
         return self._indices[offset]
 
 
-def convolve(flat: paddle.Tensor, taps: paddle.Tensor, neighbours: Neighbours) -> paddle.Tensor:
-    """Of `[tokens, channels]`, in float32. The last of `taps` `[width, channels]` is for the token itself."""
-    return _Convolution.apply(flat, taps, neighbours)
-
-
 def convolve_step(
     newest: paddle.Tensor, taps: paddle.Tensor, windows: paddle.Tensor
 ) -> tuple[paddle.Tensor, paddle.Tensor]:
@@ -50,7 +53,7 @@ def convolve_step(
         return (windows * taps).sum(1), windows
 
 
-class _Convolution(PyLayer):
+class _Portable(PyLayer):
     """Autograd would keep a copy of the input for each tap."""
 
     @staticmethod
@@ -79,3 +82,29 @@ def _weighted(shifted: Iterator[paddle.Tensor], taps: paddle.Tensor) -> paddle.T
     for tap, inputs in enumerate(shifted, 1):
         total.add_(inputs * taps[tap])
     return total
+
+
+class _Compiled(PyLayer):
+    @staticmethod
+    def forward(ctx: PyLayerContext, flat: paddle.Tensor, taps: paddle.Tensor, neighbours: Neighbours) -> paddle.Tensor:
+        ctx.layout = neighbours.positions, *flat.shape, len(taps)
+        ctx.trains = not flat.stop_gradient, not taps.stop_gradient
+        ctx.save_for_backward(flat, taps)
+        call("convolution", flat.contiguous(), taps.contiguous(), output := paddle.empty_like(flat), *ctx.layout)
+        return output
+
+    @staticmethod
+    def backward(ctx: PyLayerContext, grad: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
+        flat, taps = (tensor.contiguous() for tensor in ctx.saved_tensor())
+        grads = paddle.empty_like(flat), paddle.zeros_like(taps)
+        call("convolution_backward", flat, taps, grad.contiguous(), *grads, *ctx.layout)
+        return tuple(grad if is_trained else None for grad, is_trained in zip(grads, ctx.trains, strict=True))
+
+
+# Takes `[tokens, channels]`, and float32 taps `[width, channels]`, whose last is for the token itself. Gives float32.
+convolve = Operator(
+    "convolution",
+    _Portable.apply,
+    lambda tensor: (tensor(9, 520), tensor(4, 520), Neighbours([2, 6, 1])),
+    cpu=_Compiled.apply,
+)

@@ -10,6 +10,7 @@ from paddle_sft.kernels.adamw import adamw_step
 from paddle_sft.kernels.attention import attend
 from paddle_sft.kernels.bfloat16 import bfloat16_matmul, cpu_has_bfloat16
 from paddle_sft.kernels.cached_attention import attend_cached
+from paddle_sft.kernels.convolution import convolve
 from paddle_sft.kernels.matmul import few_rows_matmul
 from paddle_sft.kernels.norm import rms_norm
 from paddle_sft.kernels.operator import Operator
@@ -30,6 +31,7 @@ OPERATORS = (
     adamw_step,
     few_rows_matmul,
     attend_cached,
+    convolve,
     *ROUNDING_OPERATORS,
 )
 

@@ -10,6 +10,7 @@ from paddle_sft import generate, load_model
 from paddle_sft.inference.compiled_decoding import CompiledDecoding, can_decode_compiled
 from paddle_sft.inference.kv_cache import KVCache
 from paddle_sft.kernels import attention, selection
+from paddle_sft.kernels.convolution import Neighbours, convolve
 from paddle_sft.kernels.matmul import linear
 from paddle_sft.kernels.operator import Operator
 from paddle_sft.kernels.rotation import Angles, rotate
@@ -51,6 +52,7 @@ def test_the_others_on_shapes_that_take_one_thread_and_several(rows):
     assert_forms_agree(selection.rms_norm, lambda tensor: (tensor(rows, 101), tensor(101), 1e-5))
     assert_forms_agree(swiglu, lambda tensor: (tensor(rows, 101), tensor(rows, 101, trained=False)))
     assert_forms_agree(rotate, lambda tensor: (tensor(rows, 7, 18), angles, 0.3))
+    assert_forms_agree(convolve, lambda tensor: (tensor(rows + 2, 601), tensor(3, 601), Neighbours([rows, 2])))
     assert_forms_agree(row_argmax, lambda tensor: [tensor(rows, 1001, trained=False).round()])
 
 
