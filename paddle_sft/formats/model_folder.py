@@ -18,7 +18,12 @@ _INDEX = "model.safetensors.index.json"
 _WEIGHTS = ("model.safetensors", _INDEX, ADAPTER_WEIGHTS)
 # A folder is read as a model once one of these is there.
 _MARKERS = ("config.json", ADAPTER_CONFIG)
-_COMPANIONS = ("generation_config.json", "weight_scales.json", "act_scales.json")
+_PROCESSORS = ("processor_config.json", *(f"{kind}preprocessor_config.json" for kind in ("", "video_", "audio_")))
+# These never take the place of a file that is there, which may be the user's.
+_DOCUMENTS = ("README.md", "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "SYSTEM_PROMPT.txt")
+# What a multimodal model takes along. Mistral's `consolidated.safetensors` and its `params.json` would be stale.
+CARRIED_FILES = (*_PROCESSORS, "tekken.json", *_DOCUMENTS)
+_COMPANIONS = ("generation_config.json", "weight_scales.json", "act_scales.json", *_PROCESSORS, "tekken.json")
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 # We write none of these, but beside a new tokenizer those of a model that is replaced would still be read.
 _OLD_TOKENIZER = ("special_tokens_map.json", "added_tokens.json", "chat_template.json")
@@ -46,6 +51,8 @@ def replacing_model(folder: Path, with_tokenizer: bool = True, also: Iterable[st
     """An empty folder to save a model in. It then takes the place of the one in `folder`, and of the files `also`."""
     with replacing(folder, [*files_of_model(folder, with_tokenizer), *also], _MARKERS) as scratch:
         yield scratch
+        for name in (name for name in _DOCUMENTS if (folder / name).exists()):
+            (scratch / name).unlink(missing_ok=True)
 
 
 def write_model(folder: Path | None, config: JsonObject, tensors: Tensors, layout: str) -> Written:

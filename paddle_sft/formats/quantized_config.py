@@ -3,13 +3,14 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from pydantic import BaseModel, PositiveInt, ValidationError
 
 from paddle_sft.errors import InputError
 from paddle_sft.files import JsonObject
+from paddle_sft.formats.file_layout import FileLayout
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "paddle_sft_format_version"
@@ -53,12 +54,16 @@ class Quantization:
     # A layer's name, `re:` and a pattern, or "Linear".
     targets: dict[str, Scheme]
     ignore: tuple[str, ...]
+    # It gives the names that these two know a layer of ours by.
+    layout: FileLayout = field(default_factory=FileLayout, compare=False)
 
     def scheme_of(self, layer: str) -> Scheme | None:
-        if any(_matches(entry, layer) for entry in self.ignore):
+        names = self.layout.module_names(layer)
+        if any(_matches(entry, name) for entry in self.ignore for name in names):
             return None
-        by_pattern = (scheme for target, scheme in self.targets.items() if _matches(target, layer))
-        return self.targets.get(layer) or next(by_pattern, self.targets.get(_EVERY_LINEAR))
+        by_name = (self.targets[name] for name in names if name in self.targets)
+        by_pattern = (scheme for target, scheme in self.targets.items() if any(_matches(target, n) for n in names))
+        return next(by_name, None) or next(by_pattern, self.targets.get(_EVERY_LINEAR))
 
 
 class _Values(BaseModel):
@@ -103,7 +108,7 @@ class _Config(BaseModel):
     transform_config: JsonObject | None = None
 
 
-def parse_quantization(given: object) -> Quantization | None:
+def parse_quantization(given: object, layout: FileLayout | None = None) -> Quantization | None:
     if not given:
         return None
     if isinstance(given, dict) and given.get(_VERSION_KEY, FORMAT_VERSION) != FORMAT_VERSION:
@@ -124,13 +129,14 @@ def parse_quantization(given: object) -> Quantization | None:
             _matches(entry, "")
         except re.error as error:
             raise InputError(f"quantization_config: {entry} is not a valid pattern ({error}); mend it") from None
-    return Quantization(targets, tuple(config.ignore or []))
+    return Quantization(targets, tuple(config.ignore or []), layout or FileLayout())
 
 
-def quantization_json(schemes: Mapping[str, Scheme], float_layers: Iterable[str]) -> JsonObject:
+def quantization_json(schemes: Mapping[str, Scheme], float_layers: Iterable[str], layout: FileLayout) -> JsonObject:
+    """From our names of the layers."""
     layers_of = defaultdict(list)
     for layer, scheme in schemes.items():
-        layers_of[scheme].append(layer)
+        layers_of[scheme].append(layout.module_name(layer))
     # Loaders disagree on whether a name or a class wins, so with several schemes every layer is named.
     groups = [
         _group_json(scheme, layers if len(layers_of) > 1 else [_EVERY_LINEAR]) for scheme, layers in layers_of.items()
@@ -139,7 +145,7 @@ def quantization_json(schemes: Mapping[str, Scheme], float_layers: Iterable[str]
         "quant_method": "compressed-tensors",
         "format": groups[0]["format"],
         "quantization_status": "compressed",
-        "ignore": [*float_layers, "lm_head"],
+        "ignore": [*map(layout.module_name, [*float_layers, "lm_head"]), *(f"re:{p}" for p in layout.carried_modules)],
         "kv_cache_scheme": None,
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
         _VERSION_KEY: FORMAT_VERSION,
@@ -186,8 +192,8 @@ def _matches(entry: str, layer: str) -> bool:
     return bool(re.match(entry[3:], layer)) if entry.startswith("re:") else entry == layer
 
 
-def _refusal(field: str, problem: str) -> InputError:
+def _refusal(key: str, problem: str) -> InputError:
     return InputError(
-        f"quantization_config: this kind is not implemented ({field}: {problem.removeprefix('Input ')}); "
+        f"quantization_config: this kind is not implemented ({key}: {problem.removeprefix('Input ')}); "
         "use the float model, or one that `paddle-sft quantize` wrote"
     )

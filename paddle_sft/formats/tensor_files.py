@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,8 +13,13 @@ from safetensors import SafetensorError, safe_open
 from paddle_sft.config.hub import read_json_object
 from paddle_sft.errors import InputError
 from paddle_sft.formats import paddlenlp_weights
+from paddle_sft.formats.tensor_writing import NAMED_TYPES
 
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+
+
+def numpy_type(kind: str) -> np.dtype:
+    return np.dtype(NAMED_TYPES.get(kind) or f"<{kind[0].lower()}{int(kind[1:]) // 8}")
 
 
 class Entry(NamedTuple):
@@ -26,14 +32,16 @@ class Entry(NamedTuple):
 
     def read(self, index: tuple[slice, ...] | None) -> np.ndarray:
         """It reads only the rows that `index` touches."""
-        dtype = np.dtype("bfloat16" if self.kind == "BF16" else f"<{self.kind[0].lower()}{int(self.kind[1:]) // 8}")
+        dtype = numpy_type(self.kind)
         if not index:
             return np.fromfile(self.path, dtype, math.prod(self.shape), offset=self.offset).reshape(self.shape)
         rows, width = range(self.shape[0])[index[0]], math.prod(self.shape[1:])
-        values = np.fromfile(
-            self.path, dtype, len(rows) * width, offset=self.offset + rows.start * width * dtype.itemsize
-        )
-        return values.reshape(len(rows), *self.shape[1:])[(slice(None), *index[1:])]
+        offset = self.offset + rows.start * width * dtype.itemsize
+        if len(rows) == 1 and len(self.shape) > 2:
+            return self._replace(shape=self.shape[1:], offset=offset).read(index[1:])[None]
+        count = rows[-1] + 1 - rows.start if rows else 0
+        values = np.fromfile(self.path, dtype, count * width, offset=offset).reshape(count, *self.shape[1:])
+        return values[(slice(None, None, rows.step), *index[1:])]
 
 
 class TensorFiles:
@@ -56,8 +64,16 @@ class TensorFiles:
             self._places[name] = entry, is_transposed
             if entry.kind not in _FLOAT_TYPES and not (is_paddlenlp and entry.kind == "U16"):
                 self.integer_types[name] = entry.kind
-        for name, kind in self.integer_types.items():
-            if f"{name.rpartition('.')[0]}.weight_scale" not in self.shapes:
+
+    def kind(self, name: str) -> str:
+        kind = self._places[name][0].kind
+        return "BF16" if kind == "U16" and name not in self.integer_types else kind
+
+    def refuse_integers(self, names: Iterable[str] | None = None) -> None:
+        """But for those of a compressed-tensors layer."""
+        for name in self.shapes if names is None else names:
+            kind = self.integer_types.get(name)
+            if kind and f"{name.rpartition('.')[0]}.weight_scale" not in self.shapes:
                 raise InputError(f"{self._places[name][0].path}: {name} is {kind}; use an unquantized model")
 
     @property

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +12,9 @@ from paddle_sft.arrays import in_row_order
 from paddle_sft.files import new_checksum, write_json
 
 SHARD_BYTES = 4 * 10**9
+# What safetensors calls the types that it does not name by a letter and their bits.
+NAMED_TYPES = {"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "BOOL": "bool"}
+_KINDS = {name: kind for kind, name in NAMED_TYPES.items()}
 
 
 class LazyTensor(NamedTuple):
@@ -22,6 +25,15 @@ class LazyTensor(NamedTuple):
     read: Callable[[], np.ndarray]
     # If there is a better way than to transpose what `read` gives.
     read_transposed: Callable[[], np.ndarray] | None = None
+    # If it can be made piece by piece: tensors whose values, one after the other, are its own.
+    pieces: Sequence["LazyTensor"] = ()
+
+    @classmethod
+    def joined(cls, shape: tuple[int, ...], pieces: Sequence["LazyTensor"]) -> "LazyTensor":
+        def read() -> np.ndarray:
+            return np.concatenate([piece.read().ravel() for piece in pieces]).reshape(shape)
+
+        return cls(shape, pieces[0].dtype, read, pieces=pieces)
 
     @classmethod
     def of(cls, array: np.ndarray) -> "LazyTensor":
@@ -55,7 +67,8 @@ def write_tensors(
             written |= write_file(folder / file, shard, {"format": "pt", **(metadata or {})})
         else:
             for tensor in shard.values():
-                tensor.read()
+                for piece in tensor.pieces or [tensor]:
+                    piece.read()
     if folder and len(shards) > 1:
         index = {"metadata": {"total_size": sum(t.bytes for t in tensors.values())}, "weight_map": weight_map}
         write_json(folder / f"{stem}.safetensors.index.json", index)
@@ -85,7 +98,7 @@ def write_file(path: Path, tensors: Tensors, metadata: Mapping[str, str]) -> Wri
     end = 0
     for name, tensor in tensors.items():
         dtype = np.dtype(tensor.dtype)
-        kind = "BF16" if dtype.name == "bfloat16" else f"{dtype.kind.upper()}{8 * dtype.itemsize}"
+        kind = _KINDS.get(dtype.name) or f"{dtype.kind.upper()}{8 * dtype.itemsize}"
         header[name] = {"dtype": kind, "shape": tensor.shape, "data_offsets": [end, end := end + tensor.bytes]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
@@ -98,7 +111,8 @@ def write_file(path: Path, tensors: Tensors, metadata: Mapping[str, str]) -> Wri
 
         write(len(text).to_bytes(8, "little") + text)
         for name, tensor in tensors.items():
-            array = in_row_order(np.asarray(tensor.read(), tensor.dtype))
-            assert array.nbytes == tensor.bytes, name
-            write(array.reshape(-1).view(np.uint8).data)
+            for piece in tensor.pieces or [tensor]:
+                array = in_row_order(np.asarray(piece.read(), tensor.dtype))
+                assert array.nbytes == piece.bytes, name
+                write(array.reshape(-1).view(np.uint8).data)
         return {path.name: (file.tell(), checksum.hexdigest())}

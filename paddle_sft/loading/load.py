@@ -7,18 +7,18 @@ from pathlib import Path
 
 import paddle
 
-from paddle_sft.config.hub import DESCRIPTION_FILES, WEIGHT_FILES, downloading_into, model_folder
+from paddle_sft.config.hub import downloading_into
 from paddle_sft.config.lora_keys import ADAPTER_KEYS
 from paddle_sft.config.model_keys import ParallelKeys
 from paddle_sft.config.settings import SettingError, SFTConfig, config_from
 from paddle_sft.data.tokenizer import Tokenizer
-from paddle_sft.formats.tensor_files import TensorFiles
 from paddle_sft.kernels.selection import log_chosen_operators
 from paddle_sft.loading.description import model_source, trains_base
 from paddle_sft.loading.model import LanguageModel
 from paddle_sft.loading.precision import use_bfloat16_if_asked
 from paddle_sft.loading.source import ModelSource
 from paddle_sft.loading.untrained_tokens import untrained_among
+from paddle_sft.models.model_files import open_model
 from paddle_sft.objectives.registry import objective_of
 from paddle_sft.parallel.device import can_multiply, compute_dtype, device_kind
 from paddle_sft.parallel.topology import join_ranks
@@ -81,7 +81,7 @@ def _with_unseen_tokens(source: ModelSource) -> ModelSource:
     """LoRA leaves the embedding frozen, so a token that pretraining never saw could not be learned."""
     if source.adapter is None:
         return source
-    files = TensorFiles(model_folder(source.base, DESCRIPTION_FILES + WEIGHT_FILES), "model")
+    files = open_model(source.base, source.base_architecture)
     tokens = untrained_among(source.tokenizer.template_token_ids(), files, source.base_architecture)
     if (adapter := source.adapter.with_tokens(tokens, source.architecture)) == source.adapter:
         return source

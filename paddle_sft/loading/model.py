@@ -8,7 +8,7 @@ from typing import Any
 import paddle
 from paddlenlp.generation import GenerationConfig
 
-from paddle_sft.config.hub import ADAPTER_CONFIG, DESCRIPTION_FILES, WEIGHT_FILES, model_folder, read_json_object
+from paddle_sft.config.hub import ADAPTER_CONFIG, DESCRIPTION_FILES, model_folder, read_json_object
 from paddle_sft.config.settings import SettingError
 from paddle_sft.errors import InputError, RunError
 from paddle_sft.formats.model_folder import (
@@ -16,9 +16,7 @@ from paddle_sft.formats.model_folder import (
     listed_stop_tokens,
     replacing_model,
     write_generation_config,
-    write_model,
 )
-from paddle_sft.formats.tensor_files import TensorFiles
 from paddle_sft.formats.tensor_writing import Written
 from paddle_sft.loading.description import read_spec
 from paddle_sft.loading.precision import set_matmuls
@@ -26,11 +24,11 @@ from paddle_sft.loading.source import ModelSource, SourceWeights
 from paddle_sft.loading.table_calls import Outputs, forward_table, generate_table
 from paddle_sft.models.decoder import Scores
 from paddle_sft.models.layouts import Layout
+from paddle_sft.models.model_files import FolderForm, open_model
 from paddle_sft.models.parallelize import ParallelDecoder
 from paddle_sft.models.parameters import count_not_finite, dtype_name, load_weights, whole_weights
 from paddle_sft.models.spec import ModelSpec
 from paddle_sft.models.splitting import check_splits
-from paddle_sft.models.weight_checks import check_fit
 from paddle_sft.parallel.sharding import SlicedModel
 from paddle_sft.parallel.topology import Topology
 from paddle_sft.peft.lora import Adapter
@@ -46,6 +44,7 @@ class LanguageModel(ParallelDecoder):
         # The fingerprint of the files that it was read from, and their folders.
         self.origin = ""
         self.source_folders: list[Path] = []
+        self.folder_form = FolderForm(architecture.layout.namings[0])
         # The settings that took effect as it loaded.
         self.loaded_with: dict[str, Any] = {}
         # Some files have such values, in rows that no text uses. They must not cost a run its result.
@@ -94,9 +93,8 @@ class LanguageModel(ParallelDecoder):
         topology = topology or Topology()
         architecture = read_spec(model_folder(name_or_path, DESCRIPTION_FILES))
         check_splits(architecture, topology.degrees)
-        folder = model_folder(name_or_path, DESCRIPTION_FILES + WEIGHT_FILES)
-        files = TensorFiles(folder, "model")
-        check_fit(architecture, files)
+        files = open_model(name_or_path, architecture)
+        folder = files.folder
         # Shapes only: memory is then given to just the parts that this rank keeps.
         with _default_dtype(dtype), paddle.LazyGuard():
             model = cls(source.architecture if source else architecture, topology)
@@ -117,7 +115,7 @@ class LanguageModel(ParallelDecoder):
             else read_json_object(folder / "generation_config.json", optional=True)
         )
         model.source_folders = source.folders() if source else [folder]
-        model.origin = fingerprint_of(folder)
+        model.origin, model.folder_form = fingerprint_of(folder), files.form
         load_weights(model, SourceWeights(source, files) if source else files)
         model.eval()
         return model
@@ -128,9 +126,7 @@ class LanguageModel(ParallelDecoder):
             return self.adapter.load(folder)
         if (folder / ADAPTER_CONFIG).exists():
             raise SettingError("lora", f"{folder} was trained with LoRA; restore its keys to continue it")
-        files = TensorFiles(folder, "model")
-        check_fit(self.architecture, files)
-        load_weights(self, files)
+        load_weights(self, open_model(folder, self.architecture))
 
     def save_pretrained(
         self,
@@ -169,7 +165,7 @@ class LanguageModel(ParallelDecoder):
         if self.adapter:
             written = self.adapter.write_files(folder, dtype)
         else:
-            written = write_model(folder, self.architecture.config_json(dtype), whole_weights(self, dtype), layout)
+            written = self.folder_form.write(folder, self.architecture, whole_weights(self, dtype), dtype, layout)
         if folder:
             write_generation_config(folder, self.generation_settings, self.stop_token_ids.union(stop_token_ids))
         return written

@@ -11,8 +11,8 @@ import numpy as np
 from paddle_sft.config.hub import DESCRIPTION_FILES, model_folder, read_json_object
 from paddle_sft.data.tokenizer import Tokenizer
 from paddle_sft.formats.integer_weight import read_integers
-from paddle_sft.formats.tensor_files import TensorFiles
 from paddle_sft.formats.tensor_writing import LazyTensor, Tensors
+from paddle_sft.models.model_files import ModelFiles
 from paddle_sft.models.shapes import EMBEDDING, HEAD, linear_schemes, weight_shapes
 from paddle_sft.models.spec import ModelSpec
 from paddle_sft.peft.lora_files import StoredAdapter
@@ -49,7 +49,7 @@ class ModelSource:
 class SourceWeights:
     """The tensors that the model starts with, read like those of its files."""
 
-    def __init__(self, source: ModelSource, base_files: TensorFiles) -> None:
+    def __init__(self, source: ModelSource, base_files: ModelFiles) -> None:
         self._source, self._base_files = source, base_files
         self._adapter_shapes = source.adapter.shapes(source.architecture) if source.adapter else {}
         self._stored_shapes = source.stored.spec.shapes(source.stored.architecture) if source.stored else {}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from paddle_sft.formats.tensor_files import TensorFiles
+from paddle_sft.models.model_files import ModelFiles
 from paddle_sft.models.shapes import table_names
 from paddle_sft.models.spec import ModelSpec
 
@@ -14,7 +14,7 @@ _TWIN_DISTANCE = 0.07
 _ROWS_AT_ONCE = 4096
 
 
-def untrained_among(tokens: Sequence[int], files: TensorFiles, architecture: ModelSpec) -> list[int]:
+def untrained_among(tokens: Sequence[int], files: ModelFiles, architecture: ModelSpec) -> list[int]:
     """Training sets a token's row apart. Rows that it never saw all get the same updates, or none, and end as twins."""
     tokens = [token for token in tokens if token < architecture.vocab_size]
     tables = [name for name in table_names(architecture) if tokens and name in files.shapes]
@@ -22,7 +22,7 @@ def untrained_among(tokens: Sequence[int], files: TensorFiles, architecture: Mod
     return [token for index, token in enumerate(tokens) if any(of_table[index] for of_table in found)]
 
 
-def _has_twin(tokens: list[int], files: TensorFiles, table: str) -> np.ndarray:
+def _has_twin(tokens: list[int], files: ModelFiles, table: str) -> np.ndarray:
     def rows(start: int, count: int) -> np.ndarray:
         return files.read(table, (slice(start, start + count), slice(None))).astype(np.float32)
 

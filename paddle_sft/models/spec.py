@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal
 
+from paddle_sft.formats.file_layout import FileLayout
 from paddle_sft.formats.quantized_config import Quantization, parse_quantization
 
 
@@ -135,7 +136,7 @@ class ModelSpec:
     max_positions: int
     layers: tuple[LayerSpec, ...]
     norm: NormSpec
-    # What `config.json` said, to be written again.
+    # What `config.json` said, to be written again. Of a multimodal model, its `text_config`.
     source: dict[str, Any]
     tied_embeddings: bool = False
     embedding_scale: float = 1.0
@@ -143,6 +144,7 @@ class ModelSpec:
     # Of the auxiliary loss that keeps the experts' loads even.
     aux_loss_weight: float = 0.0
     quantization: Quantization | None = None
+    layout: FileLayout = field(default_factory=FileLayout)
     # What an objective changes. It may let tokens see those after them, and add weights, by name and shape.
     is_causal: bool = True
     extra_weights: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
@@ -160,8 +162,14 @@ class ModelSpec:
     def with_quantization(self, described: dict[str, Any] | None) -> "ModelSpec":
         source = {name: value for name, value in self.source.items() if name != "quantization_config"}
         source |= {"quantization_config": described} if described else {}
-        return replace(self, quantization=parse_quantization(described), source=source)
+        return replace(self, quantization=parse_quantization(described, self.layout), source=source)
 
     def config_json(self, dtype: str) -> dict[str, Any]:
         fields = {name: value for name, value in self.source.items() if name != "auto_map"}
-        return {**fields, **self.notes, "dtype": dtype, "torch_dtype": dtype}
+        types = {"dtype": dtype, "torch_dtype": dtype}
+        if (wrapper := self.layout.wrapper) is not None:
+            # transformers looks for these two outside `text_config`.
+            tying = {"tie_word_embeddings": self.tied_embeddings}
+            quantization = {name: fields.pop(name) for name in fields.keys() & {"quantization_config"}}
+            fields = {**wrapper, **tying, **quantization, "text_config": {**fields, **tying, **types}}
+        return {**fields, **self.notes, **types}

@@ -46,7 +46,7 @@ def _outside(spec: object, implemented: Implemented) -> Iterator[str]:
         for field in fields(spec):
             value = getattr(spec, field.name)
             default = field.default_factory() if callable(field.default_factory) else field.default
-            if field.name != "name" and value != default:
+            if field.name not in ("name", "layout") and value != default:
                 switch = f"{field.name}={value}" if isinstance(value, str) else field.name
                 yield from _outside(value, implemented) if switch in allowed else [switch]
 
@@ -56,6 +56,7 @@ def check_paddlenlp_computes(architecture: ModelSpec) -> None:
     family, attentions = architecture.source["model_type"], [layer.attention for layer in architecture.layers]
     lacks = {
         f"the family {family}": family not in _IN_PADDLENLP,
+        "a multimodal model": architecture.layout.wrapper is not None,
         # It ignores a window, which is right only if no row can be longer.
         "a sliding window": any(a.window and a.window < architecture.max_positions for a in attentions),
         "biases": any(a.output_bias for a in attentions),

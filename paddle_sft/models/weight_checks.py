@@ -1,40 +1,50 @@
 """Whether weight files belong to a `config.json`. Nothing here imports Paddle, so no layer is built to find out."""
 
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
 
 from paddle_sft.errors import InputError
+from paddle_sft.formats.file_layout import Naming
 from paddle_sft.formats.integer_weight import stored_integer_type
-from paddle_sft.formats.tensor_files import TensorFiles
-from paddle_sft.models.shapes import EMBEDDING, HEAD, file_shapes, linear_schemes
+from paddle_sft.formats.scaled_weights import FloatFiles
+from paddle_sft.models.places import Place, Shapes
+from paddle_sft.models.shapes import EMBEDDING, HEAD, linear_schemes
 from paddle_sft.models.spec import ModelSpec
 
 
-def check_fit(architecture: ModelSpec, files: TensorFiles) -> None:
-    def refuse(problem: str) -> NoReturn:
-        raise InputError(f"{files.folder}: {problem}; the weights and config.json do not belong together")
+def check_count(architecture: ModelSpec, folder: Path, found: Shapes) -> None:
+    """Each layer and each expert has tensors, or a part of a stack. Listing the names of too many would take long."""
+    parts = max(architecture.num_layers, sum(mixture.count for mixture in architecture.mixtures))
+    if parts > sum(shape[0] if len(shape) == 3 else 1 for shape in found.values()):
+        _refuse(folder, f"its {len(found):,} tensors are too few for {parts:,} layers and experts")
 
-    # Each layer and each expert has tensors of its own. Listing the names of too many would take long.
-    if (parts := max(architecture.num_layers, sum(mixture.count for mixture in architecture.mixtures))) > len(
-        files.shapes
-    ):
-        refuse(f"its {len(files.shapes):,} tensors are too few for {parts:,} layers and experts")
-    expected, schemes = file_shapes(architecture), linear_schemes(architecture)
+
+def check_fit(
+    architecture: ModelSpec, files: FloatFiles, places: Mapping[str, Place], naming: Naming, others: Iterable[str]
+) -> None:
+    """`others` are the folder's tensors that are neither ours nor carried along."""
+    folder, head, schemes = files.folder, naming.theirs(HEAD), linear_schemes(architecture)
+    if missing := sorted({place.name for place in places.values()} - files.shapes.keys()):
+        _refuse(folder, f"{len(missing)} tensors are missing, the first being {missing[0]}")
     # Old files hold the rotary frequencies, which follow from the config.
-    found = {name for name in files.shapes if not name.endswith("rotary_emb.inv_freq")}
-    if missing := sorted(set(expected) - found):
-        refuse(f"{len(missing)} tensors are missing, the first being {missing[0]}")
-    if HEAD in found and HEAD not in expected:
-        found.remove(HEAD)
-        if not np.array_equal(files.read(HEAD), files.read(EMBEDDING)):
-            refuse(f"tie_word_embeddings is true, but {HEAD} differs from the embedding")
-    if extra := sorted(found - set(expected)):
-        refuse(f"{len(extra)} tensors have no place in the model, the first being {extra[0]}")
-    for name, shape in expected.items():
-        if files.shapes[name] != shape:
-            refuse(f"{name} has the shape {list(files.shapes[name])}, not {list(shape)}")
+    extra = {name for name in others if not name.endswith("rotary_emb.inv_freq")}
+    if head in extra:
+        extra.remove(head)
+        if not np.array_equal(files.read(head), places[EMBEDDING].read(files, None)):
+            _refuse(folder, f"tie_word_embeddings is true, but {head} differs from the embedding")
+    if extra:
+        _refuse(folder, f"{len(extra)} tensors have no place in the model, the first being {min(extra)}")
+    for name, place in places.items():
+        if files.shapes[place.name] != place.shape:
+            _refuse(folder, f"{place.name} has the shape {list(files.shapes[place.name])}, not {list(place.shape)}")
         layer, _, tensor = name.rpartition(".")
         wanted = stored_integer_type(schemes[layer], tensor) if layer in schemes else None
-        if (held := files.integer_types.get(name)) != wanted:
-            refuse(f"{name} holds {held or 'floats'}, not {wanted or 'floats'}")
+        if (held := files.integer_type(place.name)) != wanted:
+            _refuse(folder, f"{place.name} holds {held or 'floats'}, not {wanted or 'floats'}")
+
+
+def _refuse(folder: Path, problem: str) -> NoReturn:
+    raise InputError(f"{folder}: {problem}; the weights and config.json do not belong together")

@@ -165,6 +165,7 @@ def _open_weights(folder: Path) -> tuple[TensorFiles, dict[str, str]]:
     if not file.exists():
         raise InputError(f"{file} is missing; only safetensors files can be loaded, so have peft save one")
     files = TensorFiles(folder, file.stem)
+    files.refuse_integers()
     with safe_open(file, "np") as opened:
         header = opened.metadata() or {}
     if (version := header.get(_VERSION_KEY, str(FORMAT_VERSION))) != str(FORMAT_VERSION):

@@ -6,14 +6,12 @@ from typing import TYPE_CHECKING
 from paddle_sft.checkpoint.claim import check_may_replace, command_of, writing_into
 from paddle_sft.checkpoint.disk_space import model_bytes
 from paddle_sft.checkpoint.run_folder import VERDICTS, check_room, check_writable
-from paddle_sft.config.hub import DESCRIPTION_FILES, WEIGHT_FILES, model_folder
 from paddle_sft.config.settings import SettingError, SFTConfig, config_from
-from paddle_sft.formats.model_folder import listed_stop_tokens, replacing_model, write_generation_config, write_model
-from paddle_sft.formats.tensor_files import TensorFiles
+from paddle_sft.formats.model_folder import listed_stop_tokens, replacing_model, write_generation_config
 from paddle_sft.loading.description import model_source
 from paddle_sft.loading.source import SourceWeights
+from paddle_sft.models.model_files import open_model
 from paddle_sft.models.switches import check_paddlenlp_computes
-from paddle_sft.models.weight_checks import check_fit
 from paddle_sft.results import MergeResult
 from paddle_sft.workflows.caller import PROGRAM, Caller, launched_ranks, running
 
@@ -57,16 +55,12 @@ def _merge(config: SFTConfig) -> MergeResult:
     check_may_replace(folder, config, "merge", source.folders())
     if config.save_format == "paddlenlp":
         check_paddlenlp_computes(source.architecture.with_quantization(None))
-    base = model_folder(source.base, DESCRIPTION_FILES + WEIGHT_FILES)
-    files, dtype = TensorFiles(base, "model"), config.save_dtype or "float32"
-    check_fit(source.base_architecture, files)
-    architecture, settings = source.architecture.with_quantization(None), source.generation_settings(base)
-    check_room(folder, model_bytes(architecture, dtype), "the model")
+    files, dtype = open_model(source.base, source.base_architecture), config.save_dtype or "float32"
+    architecture, settings = source.architecture.with_quantization(None), source.generation_settings(files.folder)
+    check_room(folder, model_bytes(architecture, dtype) + files.form.carried_bytes(dtype), "the model")
     with writing_into(folder, command_of("merge", config)), replacing_model(folder, also=VERDICTS) as scratch:
         source.tokenizer.save_pretrained(scratch)
-        write_model(
-            scratch, architecture.config_json(dtype), SourceWeights(source, files).merged(dtype), config.save_format
-        )
+        files.form.write(scratch, architecture, SourceWeights(source, files).merged(dtype), dtype, config.save_format)
         stop_tokens = listed_stop_tokens(architecture.source, settings).union(source.tokenizer.stop_token_ids())
         write_generation_config(scratch, settings, stop_tokens)
     return {"output_dir": str(folder), "base": source.base, "merged_layers": len(source.stored.spec.updates)}

@@ -18,14 +18,13 @@ from paddle_sft.checkpoint.claim import (
 from paddle_sft.checkpoint.disk_space import model_bytes
 from paddle_sft.checkpoint.run_folder import check_room, check_writable, checksums_of_data, write_run_config
 from paddle_sft.config.combinations import degrees_for
-from paddle_sft.config.hub import DESCRIPTION_FILES, WEIGHT_FILES, model_folder
 from paddle_sft.config.quantization_keys import QuantizationKeys
 from paddle_sft.config.settings import SettingError, SFTConfig, config_from
 from paddle_sft.data.tokenizer import Tokenizer
 from paddle_sft.files import JsonObject, write_json, write_text
 from paddle_sft.formats.model_folder import holds_model
-from paddle_sft.formats.tensor_files import TensorFiles
 from paddle_sft.loading.description import model_source, within_context
+from paddle_sft.models.model_files import ModelFiles, open_model
 from paddle_sft.objectives.registry import require_perplexity
 from paddle_sft.quantization.data import QuantizationData, quantization_data
 from paddle_sft.quantization.layer_plan import LayerPlan, plan_layers
@@ -130,7 +129,8 @@ def _quantize(
         f"{config.chosen_quant_type} by {', '.join(recipe.methods)}: calibrating on {len(examples):,} "
         f"rows ({tokens:,} tokens), measuring on {data.measured_on}"
     )
-    source = TensorFiles(model_folder(model_source(config).base, DESCRIPTION_FILES + WEIGHT_FILES), "model")
+    described = model_source(config)
+    source = open_model(described.base, described.base_architecture)
     dtype = config.save_dtype or _float_type(source)
     float_model, attempts = QuantizationRun(config, tokenizer, data, recipe, topology, dtype).run(plan, folder)
     last = attempts[-1]
@@ -172,7 +172,7 @@ def _check_ranks(config: SFTConfig) -> None:
         raise SettingError(name, "splits the model, and quantizing needs it whole on each rank; remove the key")
 
 
-def _float_type(source: TensorFiles) -> str:
+def _float_type(source: ModelFiles) -> str:
     """The source's own, so that what stays float neither grows nor loses anything."""
     name = str(source.read("model.norm.weight").dtype)
     return "float32" if name == "float64" else name

@@ -141,7 +141,8 @@ class QuantizationRun:
 def export(model: LanguageModel, plan: LayerPlan, folder: Path, dtype: str, stop_token_ids: Iterable[int]) -> None:
     """Writes a compressed-tensors folder. Every rank must call this."""
     if plan.schemes:
-        model.architecture = model.architecture.with_quantization(quantization_json(plan.schemes, plan.float_layers))
+        described = quantization_json(plan.schemes, plan.float_layers, model.architecture.layout)
+        model.architecture = model.architecture.with_quantization(described)
     model.save_pretrained(folder, dtype, stop_token_ids)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from paddle_sft.errors import InputError
 from paddle_sft.formats.paddlenlp_config import in_our_terms
+from paddle_sft.formats.scaled_weights import parse_scaling
 from paddle_sft.models.config_fields import read_config_json
 from paddle_sft.models.families.base import Family
 from paddle_sft.models.spec import ModelSpec
@@ -43,4 +44,9 @@ def parse_architecture(source: dict[str, Any]) -> ModelSpec:
         raise InputError(f"model_type: {repr(source.get('model_type'))[:60]} is not one of {', '.join(FAMILIES)}")
     if (classes := source.get("architectures")) and classes != [family.class_name]:
         raise InputError(f"architectures: {str(classes)[:80]} is not supported, only {family.class_name}")
-    return family.read(source).model(source)
+    described = source.get("quantization_config")
+    scaling = parse_scaling(described)
+    source = {name: value for name, value in source.items() if name != "quantization_config"}
+    architecture = family.read(source).model(source)
+    architecture = replace(architecture, layout=replace(architecture.layout, scaling=scaling))
+    return architecture if scaling else architecture.with_quantization(described)

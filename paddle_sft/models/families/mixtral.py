@@ -6,9 +6,13 @@ from typing import Any
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from paddle_sft.errors import InputError
+from paddle_sft.formats.file_layout import FileLayout, Naming
 from paddle_sft.models.config_fields import MAX_EXPERTS, Positions
 from paddle_sft.models.families import mistral
 from paddle_sft.models.spec import ExpertsSpec, MLPSpec, ModelSpec
+
+# transformers 5 can also save it under the names that it has in memory.
+_LAYOUT = FileLayout((Naming(), Naming(renames=(("layers.*.block_sparse_moe", "layers.*.mlp"),))))
 
 
 class Config(mistral.Config):
@@ -26,7 +30,7 @@ class Config(mistral.Config):
             raise InputError(f"num_local_experts: is past the limit of {MAX_EXPERTS:,} in all layers; restore the file")
         if self.num_local_experts and not 0 < self.num_experts_per_tok <= self.num_local_experts:
             raise InputError("num_experts_per_tok: must be from 1 to num_local_experts")
-        return replace(super().model(source), aux_loss_weight=self.router_aux_loss_coef)
+        return replace(super().model(source), aux_loss_weight=self.router_aux_loss_coef, layout=_LAYOUT)
 
     def mlp(self, index: int) -> MLPSpec | ExpertsSpec:
         if not self.num_local_experts:

@@ -13,9 +13,9 @@ from paddle_sft.config.settings import SettingError, SFTConfig
 from paddle_sft.formats.tensor_files import TensorFiles
 from paddle_sft.models.decoder import Span
 from paddle_sft.models.layouts import Segments
+from paddle_sft.models.model_files import ModelFiles
 from paddle_sft.models.parallelize import ParallelDecoder
 from paddle_sft.models.parameters import load_weights
-from paddle_sft.models.weight_checks import check_fit
 from paddle_sft.objectives.diffusion.settings import read_reward_architecture
 from paddle_sft.parallel.topology import Topology
 
@@ -31,8 +31,7 @@ class RewardModel:
         self._score = paddle.to_tensor(files.read(_SCORE)[0].astype("float32"))
         del files.shapes[_SCORE]
         self._body = ParallelDecoder(architecture, Topology())
-        check_fit(self._body.architecture, files)
-        load_weights(self._body, files)
+        load_weights(self._body, ModelFiles(architecture, files))
         self._body.eval()
         for parameter in self._body.parameters():
             parameter.stop_gradient = True
