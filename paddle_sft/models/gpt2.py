@@ -92,6 +92,7 @@ def _load(places: dict[str, list[paddle.Tensor]], files: TensorFiles) -> None:
     in_files = {name.removeprefix("transformer."): name for name in files.shapes}
     # Old files hold the causal mask, and some a copy of the tied head.
     extra = [name for name in in_files if not name.endswith((".attn.bias", ".masked_bias", "lm_head.weight"))]
+    files.refuse_integers(in_files[name] for name in extra)
     if extra := sorted(set(extra) - set(places)):
         raise mismatch(f"{len(extra)} tensors have no place in the model, the first being {extra[0]}")
     for name, parts in places.items():
