@@ -9,6 +9,7 @@ from paddle_sft.commands.main import main
 from paddle_sft.commands.process import choose_mkl_path
 from paddle_sft.data.tokenizer import Tokenizer
 from tests.support import toys
+from tests.support.families import CASES, OLD_CASES
 from tests.support.running import ROOT, flags
 
 REFERENCE = ROOT / ".venv-reference"
@@ -20,10 +21,16 @@ choose_mkl_path()
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """A file's tests stay on one worker, so that its slow fixtures are built once. The slowest files go first."""
+    items[:] = [item for item in items if not _is_unknown_to_transformers_4(item)]
     items.sort(key=lambda item: (item.path.parent.name != "parallel", item.path.parent.name != "tests"))
     for item in items:
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
+def _is_unknown_to_transformers_4(item):
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    return params.get("major") == 4 and params.get("name") in CASES.keys() - OLD_CASES.keys()
 
 
 @pytest.fixture(scope="session", autouse=True)

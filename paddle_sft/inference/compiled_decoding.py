@@ -24,7 +24,7 @@ _IMPLEMENTED: Implemented = {
     ModelSpec: "tied_embeddings embedding_scale logit_scale",
     LayerSpec: "residual_scale",
     AttentionSpec: "score_scale window dropout qkv_bias output_bias qk_norms",
-    RotarySpec: SCALED_ROPE,
+    RotarySpec: f"{SCALED_ROPE} rope_type=yarn ramp attention_factor",
     MLPSpec: "bias",
 }
 
@@ -55,7 +55,7 @@ class CompiledDecoding:
 
     def __init__(self, model: ParallelDecoder) -> None:
         self._model = model
-        self._rotaries = list(dict.fromkeys(spec.attention.rotary for spec in model.architecture.layers))
+        self._rotaries = model.architecture.rotaries
         self._layers = [self._prepared(layer) for layer in model.model.layers.values()]
 
     def _prepared(self, layer: DecoderLayer) -> _Layer:
@@ -68,14 +68,16 @@ class CompiledDecoding:
         addresses = [weights[name].data_ptr() if name in weights else 0 for name in names]
         addresses += [] if attention.qk_norms else [0, 0]
         sizes = attention.hidden_size, mlp.intermediate_size, attention.heads
-        factors = np.array([spec.mlp_norm.epsilon, attention.query_scale, spec.residual_scale], np.float64)
+        factors = np.array(
+            [next(iter(_norms(spec).values())).epsilon, attention.query_scale, spec.residual_scale], np.float64
+        )
         struct = paddle.to_tensor(np.array([*addresses, *sizes, *factors.view(np.int64).tolist()], np.int64))
         return _Layer(struct, self._rotaries.index(attention.rotary), attention.window)
 
     def __call__(self, input_ids: paddle.Tensor, cache: KVCache) -> paddle.Tensor:
         """From one new token a row, `[rows]`, to the logits `[rows, vocab_size]`."""
         hidden = self._model.embed(input_ids, cache, None)
-        tables = [rotary_angles(rotary, cache.positions) for rotary in self._rotaries]
+        tables = [angles for rotary in self._rotaries if (angles := rotary_angles(rotary, cache))]
         for index, (struct, rotary, window) in enumerate(self._layers):
             keys, values, mask = cache.for_step(index, window)
             tensors = hidden, struct, tables[rotary].cos, tables[rotary].sin, keys, values, mask.seen
@@ -87,4 +89,4 @@ class CompiledDecoding:
 def _norms(spec: LayerSpec) -> dict[str, NormSpec]:
     """By name within the layer. The C code takes one epsilon for all."""
     of_heads = {f"{spec.attention.name}.{norm.name}": norm for norm in spec.attention.qk_norms or ()}
-    return {spec.attention_norm.name: spec.attention_norm, spec.mlp_norm.name: spec.mlp_norm, **of_heads}
+    return {norm.name: norm for norm in (spec.attention_norm, spec.mlp_norm) if norm} | of_heads

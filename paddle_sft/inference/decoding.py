@@ -19,10 +19,8 @@ def continue_prompts(
     lengths = [len(prompt) for prompt in prompts]
     limits = [min(max_new_tokens, model.architecture.max_positions - length) for length in lengths]
     answers: list[list[int]] = [[] for _ in prompts]
-    flat = SharedPrefixes([np.array(prompt, np.int64) for prompt in prompts])
-    cache = KVCache(flat)
-    active = list(range(len(prompts)))
-    logits = model(paddle.to_tensor(flat.ids), cache, paddle.to_tensor(flat.slots[np.cumsum(lengths) - 1]))
+    active, longest_short = list(range(len(prompts))), model.architecture.longest_short_row
+    cache, logits = _read(model, prompts)
     step = CompiledDecoding(model) if can_decode_compiled(model) else model
     while True:
         going_on = []
@@ -35,5 +33,16 @@ def continue_prompts(
         if not going_on:
             return answers
         active = [active[slot] for slot in going_on]
-        cache.advance(going_on)
-        logits = step(paddle.to_tensor([answers[row][-1] for row in active]), cache)
+        if any(lengths[row] + len(answers[row]) - 1 == longest_short for row in active):
+            # A row has just become long, which changes the angles of all that is cached of it.
+            cache, logits = _read(model, [prompts[row] + answers[row] for row in active])
+        else:
+            cache.advance(going_on)
+            logits = step(paddle.to_tensor([answers[row][-1] for row in active]), cache)
+
+
+def _read(model: ParallelDecoder, rows: list[list[int]]) -> tuple[KVCache, paddle.Tensor]:
+    """A cache of the rows, and the logits of the token after each."""
+    flat = SharedPrefixes([np.array(row, np.int64) for row in rows], not model.architecture.longest_short_row)
+    cache, lasts = KVCache(flat), flat.slots[np.cumsum(flat.lengths) - 1]
+    return cache, model(paddle.to_tensor(flat.ids), cache, paddle.to_tensor(lasts))

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import paddle
 
-from paddle_sft.kernels.cached_attention import DecodeMask, attend_cached
+from paddle_sft.kernels.attention import Softmax
+from paddle_sft.kernels.cached_attention import DecodeMask, attend_cached, attend_cached_portably
 from paddle_sft.models.layouts import SharedPrefixes
 
 # Room is made for this many tokens at a time. In between, nothing is copied.
@@ -21,6 +22,7 @@ class KVCache:
     def __init__(self, prompts: SharedPrefixes) -> None:
         self._prompts: SharedPrefixes | None = prompts
         self._lengths, self.positions, self._filled = np.array(prompts.lengths), prompts.positions, max(prompts.lengths)
+        self.row_lengths = prompts.row_lengths
         ends = self._lengths.cumsum()[:, None]
         # A short row's empty columns repeat its own first token.
         tokens = np.maximum(ends + np.arange(-self._filled, 0), ends - self._lengths[:, None])
@@ -36,22 +38,17 @@ class KVCache:
             for pair in self._layers.values():
                 pair[:] = [tensor.index_select(rows) for tensor in pair]
         self.positions = self._lengths[kept_rows]
-        self._lengths = self.positions + 1
+        self._lengths = self.row_lengths = self.positions + 1
         self._prompts, self._masks, self._filled = None, {}, self._filled + 1
 
     def attend(
-        self,
-        layer: int,
-        query: paddle.Tensor,
-        key: paddle.Tensor,
-        value: paddle.Tensor,
-        window: int | None,
-        drop: float,
+        self, layer: int, query: paddle.Tensor, key: paddle.Tensor, value: paddle.Tensor, softmax: Softmax
     ) -> paddle.Tensor:
         if self._prompts is not None:
             self._layers[layer] = [self._aligned_at_ends(key), self._aligned_at_ends(value)]
-            return self._prompts.attend(layer, query, key, value, window, drop)
-        return attend_cached(query, key, value, *self.for_step(layer, window))
+            return self._prompts.attend(layer, query, key, value, softmax)
+        step = query, key, value, *self.for_step(layer, softmax.window)
+        return attend_cached(*step) if softmax.has_fast_form else attend_cached_portably(*step, softmax)
 
     def for_step(self, layer: int, window: int | None) -> tuple[paddle.Tensor, paddle.Tensor, DecodeMask]:
         """A layer's keys and values, with room for the new tokens."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import paddle
@@ -39,19 +40,47 @@ class Bounds:
         return self._seeing_rows[window]
 
 
+class Softmax(NamedTuple):
+    """How scores become weights. See `AttentionSpec`."""
+
+    window: int | None = None
+    drop: float = 0.0
+    cap: float | None = None
+    # `[heads]`.
+    sinks: paddle.Tensor | None = None
+
+    @property
+    def has_fast_form(self) -> bool:
+        return self.cap is None and self.sinks is None
+
+
 def weighted_values(
-    query: paddle.Tensor, key: paddle.Tensor, value: paddle.Tensor, mask: paddle.Tensor | None, drop: float = 0.0
+    query: paddle.Tensor, key: paddle.Tensor, value: paddle.Tensor, mask: paddle.Tensor | None, softmax: Softmax
 ) -> paddle.Tensor:
+    """The last axes are `[kv_heads, tokens, head_dim]`. Each token has a row of `query` for each head of a group."""
     scores = paddle.matmul(query, key, transpose_y=True).astype("float32")
-    weights = F.softmax(scores if mask is None else scores + mask).astype(value.dtype)
-    return paddle.matmul(F.dropout(weights, drop) if drop else weights, value)
+    if softmax.cap:
+        scores = paddle.tanh(scores / softmax.cap) * softmax.cap
+    if mask is not None:
+        scores = scores + mask
+    weights = F.softmax(scores).astype(value.dtype)
+    output = paddle.matmul(F.dropout(weights, softmax.drop) if softmax.drop else weights, value)
+    if softmax.sinks is None:
+        return output
+    # The share of the weight that the sink leaves to the keys.
+    sinks = softmax.sinks.astype("float32").reshape([key.shape[-3], -1])
+    share = F.sigmoid(scores.logsumexp(-1) - sinks.tile([1, query.shape[-2] // sinks.shape[1]]))
+    return output * share.unsqueeze(-1).astype(output.dtype)
 
 
-def _portable(
-    query: paddle.Tensor, key: paddle.Tensor, value: paddle.Tensor, bounds: Bounds, window: int | None, drop: float
+def attend_portably(
+    query: paddle.Tensor, key: paddle.Tensor, value: paddle.Tensor, bounds: Bounds, softmax: Softmax
 ) -> paddle.Tensor:
     (tokens, heads, head_dim), kv_heads, lengths = query.shape, key.shape[1], bounds.lengths
-    group = heads // kv_heads
+    group, window = heads // kv_heads, softmax.window
+    if softmax.sinks is not None:
+        # One node for all segments, so that the weight gets its gradient once.
+        softmax = softmax._replace(sinks=softmax.sinks.clone())
     # The query heads that share a key head become extra rows of one matmul, so keys are never repeated.
     query = query.reshape([tokens, kv_heads, -1]).transpose([1, 0, 2]).reshape([kv_heads, -1, head_dim])
     queries = query.split([length * group for length in lengths], axis=1)
@@ -59,29 +88,35 @@ def _portable(
     outputs = []
     for length, segment in zip(lengths, zip(queries, keys, values, strict=True), strict=True):
         if length > QUERY_BLOCK:
-            outputs += _in_blocks(segment, bounds.is_causal, window, drop)
+            outputs += _in_blocks(segment, bounds.is_causal, softmax)
             continue
         if (length, window) not in bounds.masks:
             bounds.masks[length, window] = _causal_mask(length, length, group, window) if bounds.is_causal else None
-        outputs.append(weighted_values(*segment, mask=bounds.masks[length, window], drop=drop))
+        outputs.append(weighted_values(*segment, mask=bounds.masks[length, window], softmax=softmax))
     return paddle.concat(outputs, axis=1).reshape([kv_heads, tokens, -1]).transpose([1, 0, 2]).reshape([tokens, -1])
 
 
-def _in_blocks(
-    segment: Sequence[paddle.Tensor], is_causal: bool, window: int | None, drop: float
-) -> list[paddle.Tensor]:
-    query, key, value = segment
+def _portable(
+    query: paddle.Tensor, key: paddle.Tensor, value: paddle.Tensor, bounds: Bounds, window: int | None, drop: float
+) -> paddle.Tensor:
+    return attend_portably(query, key, value, bounds, Softmax(window, drop))
+
+
+def _in_blocks(segment: Sequence[paddle.Tensor], is_causal: bool, softmax: Softmax) -> list[paddle.Tensor]:
+    (query, key, value), window = segment, softmax.window
     length, group = key.shape[1], query.shape[1] // key.shape[1]
 
-    def attend_block(query: paddle.Tensor, key: paddle.Tensor, value: paddle.Tensor) -> paddle.Tensor:
+    def attend_block(
+        query: paddle.Tensor, key: paddle.Tensor, value: paddle.Tensor, sinks: paddle.Tensor | None
+    ) -> paddle.Tensor:
         mask = _causal_mask(query.shape[1] // group, key.shape[1], group, window) if is_causal else None
-        return weighted_values(query, key, value, mask, drop)
+        return weighted_values(query, key, value, mask, softmax._replace(sinks=sinks))
 
     outputs = []
     for start in range(0, length, QUERY_BLOCK):
         stop = min(start + QUERY_BLOCK, length)
         seen = slice(max(0, start - window + 1) if window else 0, stop if is_causal else length)
-        block = query[:, start * group : stop * group], key[:, seen], value[:, seen]
+        block = query[:, start * group : stop * group], key[:, seen], value[:, seen], softmax.sinks
         outputs.append(attend_block(*block) if query.stop_gradient else recompute(attend_block, *block))
     return outputs
 

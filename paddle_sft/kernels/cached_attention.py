@@ -3,7 +3,7 @@
 import numpy as np
 import paddle
 
-from paddle_sft.kernels.attention import weighted_values
+from paddle_sft.kernels.attention import Softmax, weighted_values
 from paddle_sft.kernels.compiled import call
 from paddle_sft.kernels.operator import Operator
 
@@ -23,18 +23,19 @@ class DecodeMask:
         return self._mask
 
 
-def _portable(
+def attend_cached_portably(
     query: paddle.Tensor,
     key: paddle.Tensor,
     value: paddle.Tensor,
     keys: paddle.Tensor,
     values: paddle.Tensor,
     mask: DecodeMask,
+    softmax: Softmax | None = None,
 ) -> paddle.Tensor:
     rows, kv_heads, columns, head_dim = keys.shape
     keys[:, :, mask.filled - 1], values[:, :, mask.filled - 1] = key, value
     grouped = query.reshape([rows, kv_heads, -1, head_dim])
-    return weighted_values(grouped, keys, values, mask.additive(columns)).reshape([rows, -1])
+    return weighted_values(grouped, keys, values, mask.additive(columns), softmax or Softmax()).reshape([rows, -1])
 
 
 def _compiled(
@@ -59,7 +60,7 @@ def _compiled(
 # Those are contiguous, and `[rows, kv_heads, columns, head_dim]`.
 attend_cached = Operator(
     "cached attention",
-    _portable,
+    attend_cached_portably,
     lambda tensor: (
         *(tensor(*shape, trained=False) for shape in [(3, 4, 8), (3, 2, 8), (3, 2, 8), (3, 2, 20, 8), (3, 2, 20, 8)]),
         DecodeMask(17, np.array([17, 1, 9])),

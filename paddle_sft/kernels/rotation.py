@@ -14,8 +14,8 @@ from paddle_sft.kernels.operator import Operator
 class Angles:
     """`[tokens, head_dim / 2]`. Its tables are built once and shared by all layers."""
 
-    def __init__(self, angles: np.ndarray) -> None:
-        self.cos, self.sin = (paddle.to_tensor(function(angles)) for function in (np.cos, np.sin))
+    def __init__(self, angles: np.ndarray, factor: float = 1.0) -> None:
+        self.cos, self.sin = (paddle.to_tensor(function(angles) * factor) for function in (np.cos, np.sin))
         self._whole: dict[tuple[int, float, paddle.dtype], list[paddle.Tensor]] = {}
 
     def doubled(self, dtype: paddle.dtype) -> list[paddle.Tensor]:

@@ -40,7 +40,7 @@ _NOTES = re.compile(
     r"|do_sample|temperature|top_[kp]|typical_p|(repetition|length|diversity)_penalty|early_stopping"
     r"|num_(beams|beam_groups|return_sequences)|(encoder_)?no_repeat_ngram_size|remove_invalid_values|bad_words_ids"
     r"|(begin_)?suppress_tokens|chunk_size_feed_forward|is_decoder|tf_legacy_loss|use_bfloat16"
-    r"|(use_)?flash_att(n|ention)(_2)?"
+    r"|(use_)?flash_att(n|ention)(_2)?|cache_implementation"
 )
 # Each adds something to the computation, and so is harmless when it is off. The weights show which biases there are.
 _ADDITIONS = re.compile(
@@ -48,7 +48,7 @@ _ADDITIONS = re.compile(
     r"|rope_(interleaved|traditional)|(use_)?parallel_(residual|attn)|add_cross_attention|is_encoder_decoder"
     r"|tie_encoder_decoder|pruned_heads|fuse_attention_(qkv|ffn)|use_long_sequence_strategies"
     r"|num_(local_)?experts(_per_tok)?|n_shared_experts|shared_expert_intermediate_size|mlp_only_layers"
-    r"|max_window_layers|layer_types"
+    r"|max_window_layers|layer_types|use_bidirectional_attention"
 )
 
 

@@ -49,10 +49,9 @@ class Decoder(PretrainedModel):
         self.neftune_alpha = 0.0
         # It gives each pass its `Memo.seed`, and has the same state on all tensor-parallel ranks.
         self.pass_seeds = np.random.default_rng(0)
-        self.has_dropout = any(layer.attention.dropout for layer in layers)
+        self.has_dropout = any(layer.attention.dropout or layer.residual_dropout for layer in layers)
         self._mixtures = len(architecture.mixtures)
-        # Layers with the same rotary spec share their angles.
-        self._rotaries = list(dict.fromkeys(layer.attention.rotary for layer in layers))
+        self._rotaries = architecture.rotaries
         self._rotary_of = {str(i): self._rotaries.index(layer.attention.rotary) for i, layer in enumerate(layers)}
 
         self.model = body = nn.Layer()
@@ -64,7 +63,7 @@ class Decoder(PretrainedModel):
         body.layers = nn.LayerDict({str(index): DecoderLayer(layer, index) for index, layer in enumerate(layers)})
         body.norm = RMSNorm(architecture.norm)
         head = body.embed_tokens if architecture.tied_embeddings else nn.Embedding(*table, weight_attr=ZEROS)
-        self.lm_head = Head(head.weight)
+        self.lm_head = Head(head.weight, architecture.logit_cap)
         if architecture.quantization:
             make_room_for_integers(self, architecture.quantization)
 
@@ -94,7 +93,8 @@ class Decoder(PretrainedModel):
         if span is not None:
             is_context = paddle.ones([len(hidden), 1], hidden.dtype).index_fill(span.positions, 0, 0.0)
             hidden = paddle.index_add(hidden * is_context, span.positions, 0, span.embeddings.astype(hidden.dtype))
-        return hidden if scale == 1 else hidden * scale
+        # A 16-bit model has learned with the rounded factor.
+        return hidden if scale == 1 else hidden * paddle.full([1], scale, hidden.dtype)
 
     def neftune_noise(self, positions: np.ndarray) -> paddle.Tensor:
         """Uniform within alpha / sqrt(length * width), by each row's own length, so that packing does not change it."""
@@ -106,7 +106,7 @@ class Decoder(PretrainedModel):
         self, hidden: paddle.Tensor, layout: Layout, routing: paddle.Tensor | None = None
     ) -> tuple[paddle.Tensor, paddle.Tensor | None]:
         """The residual stream `[tokens, hidden_size]` after the layers, and `routing` with their share added."""
-        tables = [rotary_angles(rotary, layout.positions) for rotary in self._rotaries]
+        tables = [rotary_angles(rotary, layout) for rotary in self._rotaries]
         recomputes = self.enable_recompute and self.training and not hidden.stop_gradient
         seed = int(self.pass_seeds.integers(2**31))
         for index, layer in self.model.layers.items():
@@ -145,8 +145,9 @@ class Decoder(PretrainedModel):
 
     @property
     def may_skip_tokens(self) -> bool:
-        """Not where each token draws noise of its own, or counts towards the auxiliary loss."""
-        return not (self._mixtures or (self.training and (self.neftune_alpha or self.has_dropout)))
+        """Not where each token draws noise of its own, counts towards the auxiliary loss, or sets the angles."""
+        is_noisy = self.training and (self.neftune_alpha or self.has_dropout)
+        return not (is_noisy or self._mixtures or self.architecture.longest_short_row)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

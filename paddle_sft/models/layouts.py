@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 import paddle
 
-from paddle_sft.kernels.attention import Bounds, attend
+from paddle_sft.kernels.attention import Bounds, Softmax, attend, attend_portably
 
 # If rows have less than this share of their tokens in common, moving the others about costs more than it saves.
 _WORTH_SHARING = 0.02
@@ -16,16 +16,12 @@ _WORTH_SHARING = 0.02
 class Layout(Protocol):
     """Where each token of a forward pass stands, and what it may attend to."""
 
+    # `[tokens]`: where in its row each token is, and how long that row is.
     positions: np.ndarray
+    row_lengths: np.ndarray
 
     def attend(
-        self,
-        layer: int,
-        query: paddle.Tensor,
-        key: paddle.Tensor,
-        value: paddle.Tensor,
-        window: int | None,
-        drop: float,
+        self, layer: int, query: paddle.Tensor, key: paddle.Tensor, value: paddle.Tensor, softmax: Softmax
     ) -> paddle.Tensor:
         """Tensors are `[tokens, heads, head_dim]`, the queries already scaled. Returns `[tokens, heads * head_dim]`."""
 
@@ -36,18 +32,17 @@ class Segments:
     def __init__(self, lengths: Sequence[int], is_causal: bool = True) -> None:
         self.lengths = list(lengths)
         self.positions = np.concatenate([np.arange(length) for length in lengths])
+        self.row_lengths = np.repeat(self.lengths, self.lengths)
         self._bounds = Bounds(lengths, is_causal)
 
     def attend(
-        self,
-        layer: int,
-        query: paddle.Tensor,
-        key: paddle.Tensor,
-        value: paddle.Tensor,
-        window: int | None,
-        drop: float,
+        self, layer: int, query: paddle.Tensor, key: paddle.Tensor, value: paddle.Tensor, softmax: Softmax
     ) -> paddle.Tensor:
-        return attend(query, key, value, self._bounds, window if self._bounds.is_causal else None, drop)
+        if not self._bounds.is_causal:
+            softmax = softmax._replace(window=None)
+        if softmax.has_fast_form:
+            return attend(query, key, value, self._bounds, softmax.window, softmax.drop)
+        return attend_portably(query, key, value, self._bounds, softmax)
 
 
 class SharedPrefixes:
@@ -56,29 +51,24 @@ class SharedPrefixes:
     This is a causal `Layout` for `ids`, the tokens that are left. Only attention sees each row whole.
     """
 
-    def __init__(self, rows: Sequence[np.ndarray]) -> None:
+    def __init__(self, rows: Sequence[np.ndarray], may_share: bool = True) -> None:
         self.lengths = [len(row) for row in rows]
         self._whole = Segments(self.lengths)
         # `slots` gives each token of the rows its place among `ids`.
         kept, self.slots = np.unique(_first_occurrences(rows), return_inverse=True)
-        if len(kept) > (1 - _WORTH_SHARING) * len(self.slots):
+        if not may_share or len(kept) > (1 - _WORTH_SHARING) * len(self.slots):
             kept = self.slots = np.arange(len(self.slots))
         self.ids, self.positions = np.concatenate(rows)[kept], self._whole.positions[kept]
+        self.row_lengths = self._whole.row_lengths[kept]
         self._kept, self._slots = paddle.to_tensor(kept), paddle.to_tensor(self.slots)
 
     def attend(
-        self,
-        layer: int,
-        query: paddle.Tensor,
-        key: paddle.Tensor,
-        value: paddle.Tensor,
-        window: int | None,
-        drop: float,
+        self, layer: int, query: paddle.Tensor, key: paddle.Tensor, value: paddle.Tensor, softmax: Softmax
     ) -> paddle.Tensor:
         if len(self.ids) == len(self.slots):
-            return self._whole.attend(layer, query, key, value, window, drop)
+            return self._whole.attend(layer, query, key, value, softmax)
         query, key, value = (paddle.gather(tensor, self._slots) for tensor in (query, key, value))
-        return paddle.gather(self._whole.attend(layer, query, key, value, window, drop), self._kept)
+        return paddle.gather(self._whole.attend(layer, query, key, value, softmax), self._kept)
 
 
 def _first_occurrences(rows: Sequence[np.ndarray]) -> np.ndarray:

@@ -10,14 +10,13 @@ import numpy as np
 import paddle
 from paddle import nn
 
-from paddle_sft.kernels.norm import rms_norm
 from paddle_sft.models.decoder import Decoder, Scores, Span
 from paddle_sft.models.layouts import Layout, Segments
-from paddle_sft.models.modules.basic import ZEROS, Linear, RMSNorm
+from paddle_sft.models.modules.basic import ZEROS, Linear, RMSNorm, add_tensor
 from paddle_sft.models.modules.experts import MixtureOfExperts
 from paddle_sft.models.modules.head import Columns, Head, pick
 from paddle_sft.models.packed_linear import layer_in
-from paddle_sft.models.spec import LinearSpec, ModelSpec, NormSpec
+from paddle_sft.models.spec import LinearSpec, ModelSpec, NormSpec, TensorSpec, Weighted
 from paddle_sft.models.splitting import layers_of_stage, tensor_parallel_plan
 from paddle_sft.parallel.device import is_alone_on_cpu
 from paddle_sft.parallel.group import Group
@@ -31,14 +30,13 @@ def parallelize(model: Decoder, topology: Topology) -> None:
     spec, body, group, stage = model.architecture, model.model, topology.tensor, topology.pipeline
     if group.size > 1:
         for name, part in tensor_parallel_plan(spec).items():
-            share = linear_share(part, group) if isinstance(part, LinearSpec) else _NormInBranch(part, group)
-            setattr(layer_in(model, name.rpartition(".")[0]), part.name, share)
+            _replace_by_share(model, name, part, group)
         for layer in body.layers.values():
             layer.group = group
         vocabulary = Vocabulary(spec.vocab_size, group)
         body.embed_tokens = vocabulary.embedding(spec.hidden_size, ZEROS)
         head = body.embed_tokens if spec.tied_embeddings else vocabulary.embedding(spec.hidden_size, ZEROS)
-        model.lm_head = VocabParallelHead(head.weight, vocabulary)
+        model.lm_head = VocabParallelHead(head.weight, vocabulary, spec.logit_cap)
     elif spec.tied_embeddings and is_alone_on_cpu(topology.world):
         # Its rows' gradients are then added into the head's, with no second table. Ranks need dense ones.
         body.embed_tokens._sparse = True
@@ -51,6 +49,18 @@ def parallelize(model: Decoder, topology: Topology) -> None:
         del body.embed_tokens
     if not stage.is_last:
         del body.norm, model.lm_head
+
+
+def _replace_by_share(model: Decoder, name: str, part: Weighted, group: Group) -> None:
+    if not isinstance(part, TensorSpec):
+        share = linear_share(part, group) if isinstance(part, LinearSpec) else _NormInBranch(part, group)
+        setattr(layer_in(model, name.rpartition(".")[0]), part.name, share)
+    elif part.is_split:
+        tensor = add_tensor(model, name, replace(part, shape=(part.shape[0] // group.size, *part.shape[1:])))
+        tensor.is_distributed, tensor.split_axis = True, int(len(part.shape) == 2)
+    else:
+        # The layer that held it may just have been replaced.
+        add_tensor(model, name, part)
 
 
 def linear_share(spec: LinearSpec, group: Group) -> nn.Layer:
@@ -159,7 +169,7 @@ class _LinearInBranch(Linear):
             bias = copy_to_region(bias, self.group)
             # Only one of the terms has it.
             bias = bias * float(self.group.is_first) if self.split else bias
-        return self.linear(hidden, weight, bias)
+        return self.product(hidden, weight, bias)
 
 
 class _NormInBranch(RMSNorm):
@@ -167,15 +177,15 @@ class _NormInBranch(RMSNorm):
         super().__init__(spec)
         self.group = group
 
-    def forward(self, hidden: paddle.Tensor) -> paddle.Tensor:
-        return rms_norm(hidden, copy_to_region(self.weight, self.group), self.epsilon)
+    def gain(self) -> paddle.Tensor:
+        return copy_to_region(super().gain(), self.group)
 
 
 class VocabParallelHead(Head):
     """It holds the rows of this rank's share of the vocabulary."""
 
-    def __init__(self, weight: paddle.Tensor, vocabulary: Vocabulary) -> None:
-        super().__init__(weight)
+    def __init__(self, weight: paddle.Tensor, vocabulary: Vocabulary, cap: float | None) -> None:
+        super().__init__(weight, cap)
         # `tensor_parallel_output`: for a loss, ranks exchange a few numbers a position in place of the logits.
         self.vocabulary, self.keeps_logits_split = vocabulary, True
 

@@ -13,7 +13,7 @@ import paddle
 from paddle_sft.formats.tensor_writing import LazyTensor, Tensors
 from paddle_sft.models.packed_linear import load_packed, packed_tensors
 from paddle_sft.models.parallelize import ParallelDecoder
-from paddle_sft.models.shapes import EMBEDDING, HEAD
+from paddle_sft.models.shapes import EMBEDDING, HEAD, constant_names
 from paddle_sft.parallel.group import Group
 from paddle_sft.parallel.part import sum_of_squares
 from paddle_sft.parallel.placement import Held, Index, Placement, collect, holders_of
@@ -94,9 +94,10 @@ def dtype_name(tensor: paddle.Tensor) -> str:
 
 def stored_parameters(model: ParallelDecoder) -> dict[str, StoredParameter]:
     stored, group = {}, model.topology.tensor
-    for name, parameter in model.named_parameters():
+    constants = constant_names(model.architecture)
+    for name, parameter in [*model.named_parameters(), *(b for b in model.named_buffers() if b[0] in constants)]:
         block, whole, axis, start = tuple(parameter.shape), list(parameter.shape), 0, 0
-        if parameter.is_distributed:
+        if name not in constants and parameter.is_distributed:
             axis = parameter.split_axis
             whole[axis] = model.architecture.vocab_size if name in (EMBEDDING, HEAD) else block[axis] * group.size
             start = block[axis] * group.rank
@@ -114,7 +115,13 @@ def load_weights(model: ParallelDecoder, files: Readable) -> None:
 
 def whole_weights(model: ParallelDecoder, dtype: str) -> Tensors:
     held = {name: (s.placement, held_values(s.parameter)) for name, s in stored_parameters(model).items()}
-    return {**packed_tensors(model, dtype), **whole_tensors(held, model.topology.world, dtype)}
+    constants = {name: held.pop(name) for name in sorted(constant_names(model.architecture) & held.keys())}
+    world = model.topology.world
+    return {
+        **packed_tensors(model, dtype),
+        **whole_tensors(held, world, dtype),
+        **whole_tensors(constants, world, "float32"),
+    }
 
 
 def whole_tensors(held: Held, world: Group, dtype: str) -> Tensors:

@@ -4,24 +4,30 @@ from collections.abc import Iterator
 
 from paddle_sft.formats.integer_weight import stored_shapes
 from paddle_sft.formats.quantized_config import Scheme
-from paddle_sft.models.spec import AttentionSpec, ExpertsSpec, LayerSpec, LinearSpec, MLPSpec, ModelSpec, NormSpec
+from paddle_sft.models.spec import Composite, LinearSpec, ModelSpec, TensorSpec, Weighted
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 # The most that a loss holds at a time: 256 MiB of float32 on a CPU. Each chunk reads the whole head and adds to its
 # gradient, which would hold an accelerator up, so there it is 1 GiB.
 LOGITS_PER_CHUNK, LOGITS_PER_ACCELERATOR_CHUNK = 2**26, 2**28
-_Named = tuple[str, LinearSpec | NormSpec]
 
 
-def layer_modules(architecture: ModelSpec) -> dict[str, LinearSpec | NormSpec]:
-    """The modules that hold the weights of the decoder's layers, by name, such as `model.layers.0.mlp.up_proj`."""
+def layer_modules(architecture: ModelSpec) -> dict[str, Weighted]:
+    """What holds the weights of the decoder's layers, by name, such as `model.layers.0.mlp.up_proj`."""
+    layers = enumerate(architecture.layers)
+    return dict(named for index, layer in layers for named in modules_within(layer, f"model.layers.{index}"))
 
-    def within(spec: LayerSpec | AttentionSpec | MLPSpec | ExpertsSpec, path: str) -> Iterator[_Named]:
-        for part in spec.parts():
-            name = f"{path}.{part.name}"
-            yield from [(name, part)] if isinstance(part, LinearSpec | NormSpec) else within(part, name)
 
-    return dict(named for i, layer in enumerate(architecture.layers) for named in within(layer, f"model.layers.{i}"))
+def modules_within(spec: Composite, path: str) -> Iterator[tuple[str, Weighted]]:
+    for part in spec.parts():
+        name = f"{path}.{part.name}"
+        yield from [(name, part)] if isinstance(part, Weighted) else modules_within(part, name)
+
+
+def constant_names(architecture: ModelSpec) -> set[str]:
+    """The tensors of the files that are not parameters."""
+    modules = layer_modules(architecture).items()
+    return {name for name, part in modules if isinstance(part, TensorSpec) and part.is_constant}
 
 
 def linear_shapes(architecture: ModelSpec) -> dict[str, LinearSpec]:
@@ -54,6 +60,9 @@ def weight_shapes(architecture: ModelSpec) -> dict[str, tuple[int, ...]]:
     table = architecture.vocab_size, architecture.hidden_size
     shapes = {EMBEDDING: table, **architecture.extra_weights}
     for name, part in {**layer_modules(architecture), "model.norm": architecture.norm}.items():
+        if isinstance(part, TensorSpec):
+            shapes[name] = part.shape
+            continue
         shapes[f"{name}.weight"] = (part.outputs, part.inputs) if isinstance(part, LinearSpec) else (part.size,)
         if isinstance(part, LinearSpec) and part.bias:
             shapes[f"{name}.bias"] = (part.outputs,)

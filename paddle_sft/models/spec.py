@@ -20,6 +20,10 @@ class LinearSpec:
     # Tensor parallelism divides the outputs of a column-parallel layer, and the inputs of a row-parallel one.
     # A branch ends in row-parallel layers, and what follows them in it must be linear. Any other weight stays whole.
     split: Literal["column", "row"] | None = None
+    # Of a fused layer: the widths of its parts. A tensor-parallel rank holds its share of each.
+    sections: tuple[int, ...] = ()
+    # Also where the rest of the model computes in 16 bits.
+    in_float32: bool = False
 
 
 @dataclass(frozen=True)
@@ -29,19 +33,52 @@ class NormSpec:
     name: str
     size: int
     epsilon: float
+    # The gain is this plus the weight.
+    gain_offset: float = 0.0
+    # It normalises all heads together, of which a tensor-parallel rank has only some.
+    spans_heads: bool = False
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A tensor of the files that belongs to no linear layer and no norm. Its `name` may have dots."""
+
+    name: str
+    shape: tuple[int, ...]
+    # Tensor parallelism divides the first axis, or each of its `sections`.
+    is_split: bool = False
+    sections: tuple[int, ...] = ()
+    # It is never trained, and always float32.
+    is_constant: bool = False
+
+
+Weighted = LinearSpec | NormSpec | TensorSpec
 
 
 @dataclass(frozen=True)
 class RotarySpec:
-    """Rotary positions (RoPE). The numbers after `rope_type` are those that it takes in `config.json`."""
+    """Rotary positions (RoPE) on `head_dim` channels of a head. Any others stay as they are."""
 
     head_dim: int
     theta: float
     rope_type: str = "default"
+    # As `config.json` has them, for the types that take them.
     factor: float = 1
     low_freq_factor: float = 0
     high_freq_factor: float = 0
     original_max_position_embeddings: float = 0
+    short_factor: tuple[float, ...] = ()
+    long_factor: tuple[float, ...] = ()
+    # Of yarn: from the first of these pairs to the second, frequencies pass over to being divided by `factor`.
+    ramp: tuple[float, float] | None = None
+    # On the cosines and the sines.
+    attention_factor: float = 1.0
+    # So many of the slowest pairs do not turn.
+    still_pairs: int = 0
+    # A pair is the channels 2i and 2i + 1, in place of i and i + head_dim / 2.
+    pairs_neighbours: bool = False
+    # β, where a query is multiplied by 1 + β ln(1 + position // original_max_position_embeddings).
+    query_growth: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -53,34 +90,82 @@ class AttentionSpec:
     heads: int
     kv_heads: int
     head_dim: int
-    rotary: RotarySpec
+    rotary: RotarySpec | None
     # In place of 1 / sqrt(head_dim).
     score_scale: float | None = None
+    # c, where a scaled score x becomes c tanh(x / c).
+    score_cap: float | None = None
     # How many tokens a token sees, itself included.
     window: int | None = None
     dropout: float = 0.0
     qkv_bias: bool = False
     output_bias: bool = False
-    # Of each head's queries and keys, ahead of the rotation. Norms over all heads together would be a new switch.
+    # One layer, `qkv_proj`, gives all queries, then all keys, then all values.
+    is_fused: bool = False
+    # Of the queries and the keys, ahead of the rotation.
     qk_norms: tuple[NormSpec, NormSpec] | None = None
+    # Each head has one more logit in its softmax, which carries no value.
+    has_sinks: bool = False
+    # `q_proj` gives each head a query and then a gate, whose sigmoid multiplies the head's output.
+    has_output_gate: bool = False
 
     @property
     def query_scale(self) -> float:
         return self.head_dim**-0.5 if self.score_scale is None else self.score_scale
 
-    def parts(self) -> list[LinearSpec | NormSpec]:
+    def parts(self) -> list[Weighted]:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        widths = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        widths = {"q_proj": queries * (2 if self.has_output_gate else 1), "k_proj": keys, "v_proj": keys}
         return [
-            *(LinearSpec(name, self.hidden_size, width, self.qkv_bias, "column") for name, width in widths.items()),
+            *_widening(self.hidden_size, widths, self.qkv_bias, "qkv_proj" if self.is_fused else None),
             LinearSpec("o_proj", queries, self.hidden_size, self.output_bias, "row"),
             *(self.qk_norms or ()),
+            *([TensorSpec("sinks", (self.heads,), is_split=True)] if self.has_sinks else []),
+        ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentAttentionSpec(AttentionSpec):
+    """Multi-head latent attention (MLA): keys and values come from one narrow vector, and queries may too.
+
+    The last channels of a head are the rotated ones, and all heads share that part of the key.
+    """
+
+    rotary: RotarySpec
+    query_rank: int | None
+    kv_rank: int
+    value_dim: int
+
+    def parts(self) -> list[Weighted]:
+        hidden, queries, rotated = self.hidden_size, self.heads * self.head_dim, self.rotary.head_dim
+        to_queries: list[Weighted] = [LinearSpec("q_proj", hidden, queries, split="column")]
+        if self.query_rank:
+            to_queries = [
+                LinearSpec("q_a_proj", hidden, self.query_rank, self.qkv_bias),
+                NormSpec("q_a_layernorm", self.query_rank, 1e-6),
+                LinearSpec("q_b_proj", self.query_rank, queries, split="column"),
+            ]
+        of_head = self.head_dim - rotated + self.value_dim
+        return [
+            *to_queries,
+            LinearSpec("kv_a_proj_with_mqa", hidden, self.kv_rank + rotated, self.qkv_bias),
+            NormSpec("kv_a_layernorm", self.kv_rank, 1e-6),
+            LinearSpec("kv_b_proj", self.kv_rank, self.heads * of_head, split="column"),
+            LinearSpec("o_proj", self.heads * self.value_dim, hidden, self.output_bias, "row"),
         ]
 
 
 @dataclass(frozen=True)
+class ClampedGate:
+    """(up + 1) * gate * sigmoid(slope * gate), with the gate at most `limit` and up within ±`limit`."""
+
+    limit: float
+    slope: float
+
+
+@dataclass(frozen=True)
 class MLPSpec:
-    """SwiGLU: down(silu(gate(x)) * up(x))."""
+    """down(activation(gate(x)) * up(x))."""
 
     name: str
     hidden_size: int
@@ -88,11 +173,41 @@ class MLPSpec:
     # Of the gate, up and down projections.
     names: tuple[str, str, str]
     bias: bool = False
+    activation: Literal["silu", "gelu_tanh"] | ClampedGate = "silu"
+    # One layer, `gate_up_proj`, gives the gate and then up.
+    is_fused: bool = False
 
     def parts(self) -> list[LinearSpec]:
-        (gate, up, down), sizes = self.names, (self.hidden_size, self.intermediate_size)
-        widening = [LinearSpec(name, *sizes, self.bias, "column") for name in (gate, up)]
-        return [*widening, LinearSpec(down, self.intermediate_size, self.hidden_size, self.bias, "row")]
+        widths = dict.fromkeys(self.names[:2], self.intermediate_size)
+        return [
+            *_widening(self.hidden_size, widths, self.bias, "gate_up_proj" if self.is_fused else None),
+            LinearSpec(self.names[2], self.intermediate_size, self.hidden_size, self.bias, "row"),
+        ]
+
+
+def _widening(inputs: int, widths: dict[str, int], bias: bool, fused_name: str | None) -> list[LinearSpec]:
+    if fused_name:
+        return [LinearSpec(fused_name, inputs, sum(widths.values()), bias, "column", tuple(widths.values()))]
+    return [LinearSpec(name, inputs, width, bias, "column") for name, width in widths.items()]
+
+
+@dataclass(frozen=True)
+class RouterSpec:
+    """It scores the experts for a token. The best are chosen, and their scores become their weights."""
+
+    name: str = "gate"
+    bias: bool = False
+    in_float32: bool = False
+    scores: Literal["softmax", "sigmoid"] = "softmax"
+    # It is added to the scores for the choice, but not for the weights.
+    choice_bias: TensorSpec | None = None
+    # The experts form so many groups, and the choice is among the best of them. A group's score is its best two's.
+    groups: int = 1
+    groups_per_token: int = 1
+    # The weights are divided by their sum, or by `least_sum` if that is larger, and then multiplied by `factor`.
+    renormalizes: bool = True
+    least_sum: float = 0.0
+    factor: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -103,28 +218,41 @@ class ExpertsSpec:
     count: int
     per_token: int
     expert: MLPSpec
+    router: RouterSpec = RouterSpec()
+    # An MLP that every token goes through, and the name of a linear layer whose sigmoid multiplies its output.
+    shared: MLPSpec | None = None
+    shared_gate: str | None = None
 
-    @property
-    def router(self) -> LinearSpec:
-        return LinearSpec("gate", self.expert.hidden_size, self.count)
-
-    def parts(self) -> list[LinearSpec | MLPSpec]:
-        return [self.router, *(replace(self.expert, name=f"{self.expert.name}.{i}") for i in range(self.count))]
+    def parts(self) -> list[Weighted | MLPSpec]:
+        router, hidden = self.router, self.expert.hidden_size
+        gate = LinearSpec(self.shared_gate, hidden, 1) if self.shared_gate else None
+        return [
+            LinearSpec(router.name, hidden, self.count, router.bias, in_float32=router.in_float32),
+            *(replace(self.expert, name=f"{self.expert.name}.{i}") for i in range(self.count)),
+            *filter(None, [self.shared, gate, router.choice_bias]),
+        ]
 
 
 @dataclass(frozen=True)
 class LayerSpec:
     """Two branches, each of which reads the residual stream through its norm and adds its output to the stream."""
 
-    attention_norm: NormSpec
+    attention_norm: NormSpec | None
     attention: AttentionSpec
-    mlp_norm: NormSpec
+    mlp_norm: NormSpec | None
     mlp: MLPSpec | ExpertsSpec
-    # On each branch's output.
+    # On each branch's output, in this order.
+    attention_output_norm: NormSpec | None = None
+    mlp_output_norm: NormSpec | None = None
+    residual_dropout: float = 0.0
     residual_scale: float = 1.0
 
-    def parts(self) -> list[NormSpec | AttentionSpec | MLPSpec | ExpertsSpec]:
-        return [self.attention_norm, self.attention, self.mlp_norm, self.mlp]
+    def parts(self) -> list[Weighted | AttentionSpec | MLPSpec | ExpertsSpec]:
+        attending = self.attention_norm, self.attention, self.attention_output_norm
+        return [part for part in (*attending, self.mlp_norm, self.mlp, self.mlp_output_norm) if part]
+
+
+Composite = LayerSpec | AttentionSpec | MLPSpec | ExpertsSpec
 
 
 @dataclass(frozen=True)
@@ -141,6 +269,8 @@ class ModelSpec:
     tied_embeddings: bool = False
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
+    # c, where a scaled logit x becomes c tanh(x / c).
+    logit_cap: float | None = None
     # Of the auxiliary loss that keeps the experts' loads even.
     aux_loss_weight: float = 0.0
     quantization: Quantization | None = None
@@ -158,6 +288,17 @@ class ModelSpec:
     @property
     def mixtures(self) -> list[ExpertsSpec]:
         return [layer.mlp for layer in self.layers if isinstance(layer.mlp, ExpertsSpec)]
+
+    @property
+    def rotaries(self) -> list[RotarySpec | None]:
+        """The distinct ones. Layers with the same share their angles."""
+        return list(dict.fromkeys(layer.attention.rotary for layer in self.layers))
+
+    @property
+    def longest_short_row(self) -> int | None:
+        """Under longrope, every token of a longer row has other angles."""
+        limits = (r.original_max_position_embeddings for r in self.rotaries if r and r.rope_type == "longrope")
+        return next(map(int, limits), None)
 
     def with_quantization(self, described: dict[str, Any] | None) -> "ModelSpec":
         source = {name: value for name, value in self.source.items() if name != "quantization_config"}

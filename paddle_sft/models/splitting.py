@@ -5,10 +5,10 @@ import math
 from paddle_sft.config.combinations import Degrees
 from paddle_sft.config.settings import SettingError
 from paddle_sft.models.shapes import layer_modules
-from paddle_sft.models.spec import ExpertsSpec, LinearSpec, ModelSpec, NormSpec
+from paddle_sft.models.spec import ExpertsSpec, ModelSpec, Weighted
 
 
-def tensor_parallel_plan(architecture: ModelSpec) -> dict[str, LinearSpec | NormSpec]:
+def tensor_parallel_plan(architecture: ModelSpec) -> dict[str, Weighted]:
     """The modules inside the layers' branches, by name. Tensor parallelism replaces them, split or not."""
     branches = {
         f"model.layers.{index}.{branch.name}"

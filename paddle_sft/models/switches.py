@@ -1,7 +1,7 @@
 """Allow-lists for code that computes a model by itself, and so would take an unknown switch for Llama's arithmetic."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import fields, is_dataclass
+from dataclasses import MISSING, fields, is_dataclass
 
 from paddle_sft.config.settings import SettingError
 from paddle_sft.models.spec import AttentionSpec, LayerSpec, MLPSpec, ModelSpec, NormSpec, RotarySpec
@@ -42,11 +42,15 @@ def _outside(spec: object, implemented: Implemented) -> Iterator[str]:
         if kind not in _LLAMA and kind not in implemented:
             yield kind.__name__
             return
+        if isinstance(spec, AttentionSpec) and spec.rotary and spec.rotary.head_dim < spec.head_dim:
+            yield "partial_rotary_factor"
         allowed = f"{_LLAMA.get(kind, '')} {implemented.get(kind, '')}".split()
         for field in fields(spec):
             value = getattr(spec, field.name)
             default = field.default_factory() if callable(field.default_factory) else field.default
-            if field.name not in ("name", "layout") and value != default:
+            if value is None and default is MISSING:
+                yield f"no {field.name}"
+            elif field.name not in ("name", "layout") and value != default:
                 switch = f"{field.name}={value}" if isinstance(value, str) else field.name
                 yield from _outside(value, implemented) if switch in allowed else [switch]
 
@@ -56,7 +60,6 @@ def check_paddlenlp_computes(architecture: ModelSpec) -> None:
     family, attentions = architecture.source["model_type"], [layer.attention for layer in architecture.layers]
     lacks = {
         f"the family {family}": family not in _IN_PADDLENLP,
-        "a multimodal model": architecture.layout.wrapper is not None,
         # It ignores a window, which is right only if no row can be longer.
         "a sliding window": any(a.window and a.window < architecture.max_positions for a in attentions),
         "biases": any(a.output_bias for a in attentions),

@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import paddle
 import paddle.nn.functional as F
 from paddle import nn
@@ -17,7 +16,6 @@ from paddle_sft.config.settings import SettingError
 from paddle_sft.errors import InputError
 from paddle_sft.formats.tensor_writing import Written
 from paddle_sft.models.modules.basic import ZEROS
-from paddle_sft.models.modules.layer import DecoderLayer
 from paddle_sft.models.packed_linear import layer_in
 from paddle_sft.models.parallelize import ParallelDecoder, linear_share
 from paddle_sft.models.parameters import stored_parameters, whole_tensors
@@ -89,7 +87,7 @@ class Adapter:
         drop = partial(F.dropout, p=self.spec.dropout)
         if group.size > 1 and not is_row:
             block = layer_in(self._model, ".".join(name.split(".")[:3]))
-            drop = partial(_shared_dropout, self.spec.dropout, block, zlib.crc32(name.encode()))
+            drop = partial(block.dropped, rate=self.spec.dropout, key=zlib.crc32(name.encode()))
         hook = partial(_add_update, self.spec.scale(name), drop if self.spec.dropout else None)
         self._hooks.append(linear.register_forward_post_hook(hook))
 
@@ -211,12 +209,6 @@ def merge_lora(model: nn.Layer) -> None:
     if model.adapter is not None:
         model.adapter.merge()
         model.adapter = None
-
-
-def _shared_dropout(rate: float, block: DecoderLayer, key: int, hidden: paddle.Tensor) -> paddle.Tensor:
-    """Ranks that hold the same input drop the same values of it. `F.dropout` takes no seed."""
-    seed = int(np.random.default_rng([block.seed, key]).integers(1, 2**31))
-    return paddle._C_ops.dropout(hidden, None, rate, False, "upscale_in_train", seed, True)
 
 
 def _add_update(

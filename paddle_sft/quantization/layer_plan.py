@@ -134,7 +134,7 @@ def _linears_and_routers(architecture: ModelSpec) -> tuple[tuple[Linear, ...], t
         mlp, branch = architecture.layers[int(index)].mlp, name.rpartition(".")[0]
         if not (isinstance(mlp, ExpertsSpec) and path.startswith(f"{mlp.name}.")):
             linears.append(Linear(name, part.inputs, part.outputs, branch if part.split == "column" else name))
-        elif part == mlp.router:
+        elif path == f"{mlp.name}.{mlp.router.name}":
             routers.append(name)
         else:
             linears.append(Linear(name, part.inputs, part.outputs, name.replace(path, mlp.name), is_expert=True))

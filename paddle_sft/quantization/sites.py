@@ -49,6 +49,8 @@ class Walk:
 
     def through(self, block: DecoderLayer) -> Iterator[Site]:
         """The block's sites, in the order in which it reaches them. `hidden` ends as the block's output."""
+        assert block.spec.attention_norm
+        assert block.spec.mlp_norm
         yield from self._through_attention(block, block.spec.attention, block.spec.attention_norm.name)
         mlp, norm = block.spec.mlp, block.spec.mlp_norm.name
         inputs = [layer_in(block, norm)(hidden) for hidden in self.hidden]
@@ -65,7 +67,7 @@ class Walk:
         query, key, value, output = (f"{spec.name}.{part.name}" for part in spec.parts()[:4])
 
         def attend(normed: paddle.Tensor, layout: Segments) -> paddle.Tensor:
-            return layer_in(block, spec.name).attended(normed, layout, rotary_angles(spec.rotary, layout.positions))
+            return layer_in(block, spec.name).attended(normed, layout, rotary_angles(spec.rotary, layout))
 
         inputs = [layer_in(block, norm)(hidden) for hidden in self.hidden]
         yield Site([query, key, value], inputs, norm, residual=self.hidden)

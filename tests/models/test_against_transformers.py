@@ -8,29 +8,9 @@ from paddle_sft import PackedDataset, generate, load_model
 from paddle_sft.formats import tensor_writing
 from paddle_sft.kernels import attention
 from tests.support import toys
+from tests.support.families import CASES, config_of
 from tests.support.running import logged, make_trainer
 
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-CASES = {
-    "llama": {"rope_theta": 500.0, "rms_norm_eps": 1e-2},
-    "llama-tied-bfloat16": {"tie_word_embeddings": True, "num_key_value_heads": 4},
-    "llama-biases-sharded": {"attention_bias": True, "mlp_bias": True, "head_dim": 12},
-    "llama3-rope": {"rope_scaling": LLAMA3_ROPE, "rope_theta": 2000.0, "head_dim": 16},
-    "llama-linear-rope-float16": {"rope_scaling": {"rope_type": "linear", "factor": 4.0}},
-    "mistral": {"model_type": "mistral", "sliding_window": 5},
-    "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True},
-    "qwen2-window": {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
-    "qwen3": {"model_type": "qwen3", "head_dim": 16},
-    "mixtral-sharded": {**toys.MIXTRAL, "num_experts_per_tok": 3, "sliding_window": 9},
-    "granite": {**toys.GRANITE, "tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
-    "granite-defaults": {"model_type": "granite"},
-}
 PROMPT = toys.words(*np.random.default_rng(1).integers(5, toys.VOCAB, 90))
 ROWS = toys.random_rows(9)
 each_case = pytest.mark.parametrize("name", CASES)
@@ -42,25 +22,32 @@ def major(request):
 
 
 @pytest.fixture(scope="module")
-def made(major, ask_transformers, tmp_path_factory, tokenizer):
+def names(major, request):
+    """Of the cases that this session runs."""
+    selected = [item.callspec.params for item in request.session.items if item.path == request.path]
+    return list(dict.fromkeys(params["name"] for params in selected if params["major"] == major))
+
+
+@pytest.fixture(scope="module")
+def made(major, names, ask_transformers, tmp_path_factory, tokenizer):
     folder, ids = tmp_path_factory.mktemp("made"), tokenizer.encode(f"<s> user {PROMPT} assistant")
     cases = {
         name: {
-            "config": {**toys.LLAMA, **changes, "architectures": None},
+            "config": config_of(name),
             "dtype": name.split("-")[-1] if name.endswith("16") else "float32",
             "shard_size": "20KB" if name.endswith("sharded") else "1GB",
         }
-        for name, changes in CASES.items()
+        for name in names
     }
     results = ask_transformers("make_models", major, folder=folder, cases=cases, ids=ids)
-    assert len(list((folder / "mixtral-sharded").glob("*.safetensors"))) > 1
-    return {name: {"folder": toys.write_tokenizer(folder / name), "ids": ids, **results[name]} for name in CASES}
+    assert all(len(list((folder / name).glob("*.safetensors"))) > 1 for name in names if name.endswith("sharded"))
+    return {name: {"folder": toys.write_tokenizer(folder / name), "ids": ids, **results[name]} for name in names}
 
 
 @pytest.fixture(scope="module")
 def trained(major, made, ask_transformers, tmp_path_factory, tokenizer):
     ours, cases = {}, {}
-    for name in CASES:
+    for name in made:
         cases[name] = {"start": made[name]["folder"], "saved": tmp_path_factory.mktemp("saved")}
         settings = {"no_shuffle": True, "lr_scheduler_type": "constant", "weight_decay": 0.1}
         trainer = make_trainer(
@@ -74,7 +61,7 @@ def trained(major, made, ask_transformers, tmp_path_factory, tokenizer):
     rows = [{key: row[key].tolist() for key in row} for row in PackedDataset(ROWS, tokenizer, packing=False)]
     chat = [{"role": "user", "content": "w5"}, {"role": "assistant", "content": "w6"}]
     theirs = ask_transformers("train_and_reload", major, cases=cases, steps=[rows[:3], rows[3:6], rows[6:]], chat=chat)
-    return {name: (ours[name], theirs[name]) for name in CASES}
+    return {name: (ours[name], theirs[name]) for name in made}
 
 
 @each_case
@@ -85,7 +72,7 @@ def test_logits_match(made, name, portable_block, monkeypatch):
         monkeypatch.setattr(attention, "QUERY_BLOCK", portable_block)
         monkeypatch.setattr(attention.attend, "_approved", {})
     logits = model(paddle.to_tensor([made[name]["ids"]]))[0].numpy()
-    np.testing.assert_allclose(logits, made[name]["logits"], rtol=0, atol=1e-4)
+    np.testing.assert_allclose(logits, made[name]["logits"], rtol=0, atol=1e-5)
 
 
 @each_case
@@ -98,7 +85,7 @@ def test_greedy_answers_match(made, name):
 @each_case
 def test_training_matches_step_by_step(trained, name):
     ours, theirs = trained[name]
-    for metric in ("loss", "grad_norm", *["aux_loss"] * name.startswith("mixtral")):
+    for metric in ("loss", "grad_norm", *["aux_loss"] * ("router_aux_loss_coef" in CASES[name])):
         assert logged(ours["history"], metric) == pytest.approx(logged(theirs["steps"], metric), abs=1e-4)
     assert theirs["weight_gap"] < 1e-4
 

@@ -24,7 +24,11 @@ def make_models(request):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**case["config"]))
         for key, parameter in model.named_parameters():
             spread = parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.3
-            torch.nn.init.normal_(parameter, 1 if "norm" in key else 0, spread)
+            # Some norms start at 0, and add 1 themselves.
+            torch.nn.init.normal_(parameter, parameter.mean().item() if "norm" in key else 0, spread)
+        for key, buffer in model.named_buffers():
+            if key.endswith(("e_score_correction_bias", "layer_scalar")):
+                torch.nn.init.normal_(buffer, buffer.mean().item(), 0.2)
         folder = Path(request["folder"]) / name
         model.to(getattr(torch, case["dtype"])).save_pretrained(folder, max_shard_size=case["shard_size"])
         model, ids = load(folder), torch.tensor([request["ids"]])
@@ -41,14 +45,19 @@ def greedy(**settings):
 def row_terms(model, row):
     """A row's summed loss, and its balance term by the formula, from the router logits of all layers."""
     ids, labels = torch.tensor([row["input_ids"]]), torch.tensor(row["labels"])
-    has_experts = model.config.model_type == "mixtral"
-    output = model(ids, **({"output_router_logits": True} if has_experts else {}))
-    loss = torch.nn.functional.cross_entropy(output.logits[0, :-1], labels[1:], reduction="sum")
-    if not has_experts:
+    routed, routers = [], [module for name, module in model.named_modules() if name.endswith((".gate", ".router"))]
+    hooks = [router.register_forward_hook(lambda _, __, output: routed.append(output)) for router in routers]
+    loss = torch.nn.functional.cross_entropy(model(ids).logits[0, :-1], labels[1:], reduction="sum")
+    for hook in hooks:
+        hook.remove()
+    if not routed:
         return loss, torch.zeros(())
-    probabilities = torch.cat(output.router_logits).softmax(-1)
-    experts = probabilities.shape[1]
-    chosen = torch.nn.functional.one_hot(probabilities.topk(model.config.num_experts_per_tok).indices, experts).sum(1)
+    # A router of transformers 5 gives its logits, the weights and the choices. One of 4 gives the logits.
+    if torch.is_tensor(routed[0]):
+        routed = [(logits, logits.topk(model.config.num_experts_per_tok).indices) for logits in routed]
+    probabilities, choices = (torch.cat([output[part] for output in routed]) for part in (0, -1))
+    probabilities, experts = probabilities.softmax(-1), probabilities.shape[1]
+    chosen = torch.nn.functional.one_hot(choices, experts).sum(1)
     return loss, experts * (chosen.float().mean(0) * probabilities.mean(0)).sum()
 
 
@@ -64,12 +73,14 @@ def train_and_reload(request):
     results = {}
     for name, case in request["cases"].items():
         model, steps = load(case["start"]), []
-        matrices, vectors = ([p for p in model.parameters() if (p.ndim > 1) == wanted] for wanted in (True, False))
+        # The biases of stacked experts have two axes.
+        is_matrix = {p: p.ndim > 1 and not name.endswith("bias") for name, p in model.named_parameters()}
+        matrices, vectors = ([p for p in is_matrix if is_matrix[p] == wanted] for wanted in (True, False))
         groups = [{"params": matrices, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0.0}]
         optimizer = torch.optim.AdamW(groups, lr=1e-2, eps=1e-3)
         for rows in request["steps"]:
             loss, balance = mean_terms(model, rows)
-            (loss + getattr(model.config, "router_aux_loss_coef", 0) * balance).backward()
+            (loss + getattr(model.config.get_text_config(), "router_aux_loss_coef", 0) * balance).backward()
             norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad(set_to_none=False)

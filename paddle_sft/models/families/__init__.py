@@ -21,6 +21,22 @@ _MODEL_TYPES = (
     "qwen3",
     "mixtral",
     "granite",
+    "ernie4_5",
+    "ernie4_5_moe",
+    "qwen2_moe",
+    "qwen3_moe",
+    "smollm3",
+    "phi3",
+    "ministral",
+    "ministral3",
+    "gemma2",
+    "gemma3_text",
+    "glm4",
+    "glm4_moe",
+    "olmo2",
+    "olmo3",
+    "deepseek_v3",
+    "gpt_oss",
 )
 FAMILIES: dict[str, type[Family]] = {name: import_module(f"{__name__}.{name}").Config for name in _MODEL_TYPES}
 

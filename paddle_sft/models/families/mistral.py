@@ -1,4 +1,4 @@
-"""Mistral: one sliding window for all layers."""
+"""Mistral: a sliding window, in all layers unless `layer_types` says otherwise."""
 
 from dataclasses import replace
 
@@ -13,6 +13,8 @@ class Config(Family):
     num_key_value_heads: Heads | None = 8
     max_position_embeddings: Positions = 131_072
     sliding_window: Positions | None = 4096
+    layer_types: list[str] | None = None
 
     def attention(self, index: int) -> AttentionSpec:
-        return replace(super().attention(index), window=self.sliding_window)
+        window = self.window_of(self.layer_types, index, True, self.sliding_window)
+        return replace(super().attention(index), window=window)

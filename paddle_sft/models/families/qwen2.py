@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from pydantic import NonNegativeInt
 
-from paddle_sft.errors import InputError
 from paddle_sft.models.config_fields import Heads, Positions
 from paddle_sft.models.families.base import Family
 from paddle_sft.models.spec import AttentionSpec
@@ -21,13 +20,9 @@ class Config(Family):
     layer_types: list[str] | None = None
 
     def attention(self, index: int) -> AttentionSpec:
-        return replace(super().attention(index), qkv_bias=True, window=self._window(index))
-
-    def _window(self, index: int) -> int | None:
         window = self.sliding_window if self.use_sliding_window else None
-        if self.layer_types is None:
-            return window if index >= self.max_window_layers else None
-        by_type = {"full_attention": None, **({"sliding_attention": window} if window else {})}
-        if len(self.layer_types) != self.num_hidden_layers or self.layer_types[index] not in by_type:
-            raise InputError(f"layer_types: expected {self.num_hidden_layers} entries, each {' or '.join(by_type)}")
-        return by_type[self.layer_types[index]]
+        window = self.window_of(self.layer_types, index, self.slides(index), window)
+        return replace(super().attention(index), qkv_bias=True, window=window)
+
+    def slides(self, index: int) -> bool:
+        return index >= self.max_window_layers

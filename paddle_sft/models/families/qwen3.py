@@ -5,7 +5,7 @@ from dataclasses import replace
 from paddle_sft.models.config_fields import Width
 from paddle_sft.models.families import qwen2
 from paddle_sft.models.families.base import QK_NORM_FIELDS
-from paddle_sft.models.spec import AttentionSpec, NormSpec
+from paddle_sft.models.spec import AttentionSpec
 
 
 class Config(qwen2.Config):
@@ -16,6 +16,5 @@ class Config(qwen2.Config):
     attention_bias: bool = False
 
     def attention(self, index: int) -> AttentionSpec:
-        plain, bias = super().attention(index), self.attention_bias
-        query, key = (NormSpec(name, plain.head_dim, self.rms_norm_eps) for name in ("q_norm", "k_norm"))
-        return replace(plain, qkv_bias=bias, output_bias=bias, qk_norms=(query, key))
+        normed = self.with_head_norms(super().attention(index))
+        return replace(normed, qkv_bias=self.attention_bias, output_bias=self.attention_bias)

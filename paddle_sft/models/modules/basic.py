@@ -1,10 +1,10 @@
-"""The linear layer and the norm, which hold all weights of a decoder layer."""
+"""The linear layer, the norm and the bare tensor, which hold all weights of a decoder layer."""
 
 import paddle
 from paddle import nn
 
 from paddle_sft.kernels.norm import rms_norm
-from paddle_sft.models.spec import LinearSpec, NormSpec
+from paddle_sft.models.spec import LinearSpec, NormSpec, TensorSpec, Weighted
 
 # Every weight is loaded from a file, so drawing random ones would only cost time.
 ZEROS = nn.initializer.Constant(0.0)
@@ -17,15 +17,48 @@ class Linear(nn.Linear):
 
     def __init__(self, spec: LinearSpec) -> None:
         super().__init__(spec.inputs, spec.outputs, weight_attr=ZEROS, bias_attr=None if spec.bias else False)
+        self.in_float32 = spec.in_float32
 
     def forward(self, hidden: paddle.Tensor) -> paddle.Tensor:
-        return self.linear(hidden, self.weight, self.bias)
+        return self.product(hidden, self.weight, self.bias)
+
+    def product(self, hidden: paddle.Tensor, weight: paddle.Tensor, bias: paddle.Tensor | None) -> paddle.Tensor:
+        if not self.in_float32:
+            return self.linear(hidden, weight, bias)
+        with paddle.amp.auto_cast(enable=False):
+            output = paddle.matmul(hidden.astype("float32"), weight.astype("float32"))
+        return output if bias is None else output + bias.astype("float32")
 
 
 class RMSNorm(nn.Layer):
     def __init__(self, spec: NormSpec) -> None:
         super().__init__()
         self.weight, self.epsilon = self.create_parameter([spec.size], default_initializer=ZEROS), spec.epsilon
+        self.gain_offset = spec.gain_offset
 
     def forward(self, hidden: paddle.Tensor) -> paddle.Tensor:
-        return rms_norm(hidden, self.weight, self.epsilon)
+        return rms_norm(hidden, self.gain(), self.epsilon)
+
+    def gain(self) -> paddle.Tensor:
+        return self.weight.astype("float32") + self.gain_offset if self.gain_offset else self.weight
+
+
+def add_part(module: nn.Layer, part: Weighted) -> None:
+    """Under its name in the files."""
+    if isinstance(part, TensorSpec):
+        add_tensor(module, part.name, part)
+    else:
+        module.add_sublayer(part.name, Linear(part) if isinstance(part, LinearSpec) else RMSNorm(part))
+
+
+def add_tensor(module: nn.Layer, path: str, spec: TensorSpec) -> paddle.Tensor:
+    """Layers on the way to it are made if they are not there. A matrix is held transposed, as a linear layer's is."""
+    *names, last = path.split(".")
+    for name in names:
+        module = module._sub_layers[name] if name in module._sub_layers else module.add_sublayer(name, nn.Layer())
+    shape = spec.shape[::-1] if len(spec.shape) == 2 else spec.shape
+    if spec.is_constant:
+        module.register_buffer(last, paddle.zeros(shape, "float32"))
+    else:
+        module.add_parameter(last, module.create_parameter(shape, default_initializer=ZEROS))
+    return getattr(module, last)

@@ -1,16 +1,18 @@
 """A mixture of experts. Tokens are sorted by expert on the device, and the host reads only how many each has."""
 
 from collections.abc import Iterable, Iterator
+from operator import attrgetter
 from typing import NamedTuple
 
 import paddle
+import paddle.nn.functional as F
 from paddle import nn
 from paddle.autograd import PyLayer, PyLayerContext
 
-from paddle_sft.models.modules.basic import Linear
+from paddle_sft.models.modules.basic import add_part
 from paddle_sft.models.modules.mlp import GatedMLP
 from paddle_sft.models.modules.router import Routing, route
-from paddle_sft.models.spec import ExpertsSpec
+from paddle_sft.models.spec import ExpertsSpec, Weighted
 from paddle_sft.parallel.wrappers import gradient_of
 
 
@@ -23,8 +25,12 @@ class Dispatch(NamedTuple):
 class MixtureOfExperts(nn.Layer):
     def __init__(self, spec: ExpertsSpec) -> None:
         super().__init__()
-        self.spec, self.gate = spec, Linear(spec.router)
-        self.add_sublayer(spec.expert.name, nn.LayerList(GatedMLP(spec.expert) for _ in range(spec.count)))
+        self.spec, experts = spec, nn.LayerList(GatedMLP(spec.expert) for _ in range(spec.count))
+        for part in spec.parts():
+            if isinstance(part, Weighted):
+                add_part(self, part)
+            else:
+                self.add_sublayer(*(part.name, GatedMLP(part)) if part is spec.shared else (spec.expert.name, experts))
         self.sharding_stage = 0
 
     @property
@@ -37,7 +43,7 @@ class MixtureOfExperts(nn.Layer):
 
         The dispatch is left in `kept`, from where a recomputation takes it without waiting for the device.
         """
-        routing, kept = route(self.gate(hidden), self.spec), [] if kept is None else kept
+        routing, kept = self.routing(hidden), [] if kept is None else kept
         if not kept:
             kept.append(self._dispatch(routing))
         order, counts = kept[0]
@@ -56,7 +62,18 @@ class MixtureOfExperts(nn.Layer):
         outputs = paddle.concat([expert(own) for expert, own in zip(busy, inputs, strict=True)])
         outputs = outputs.astype("float32") * weights.index_select(order).unsqueeze(1)
         mixed = paddle.index_add(paddle.zeros(hidden.shape, "float32"), rows, 0, outputs)
+        if self.spec.shared:
+            mixed = mixed + self._shared(hidden, self.spec.shared.name)
         return mixed.astype(hidden.dtype), routing.statistics
+
+    def routing(self, hidden: paddle.Tensor) -> Routing:
+        router = self.spec.router
+        choice_bias = attrgetter(router.choice_bias.name)(self) if router.choice_bias else None
+        return route(self._sub_layers[router.name](hidden), self.spec, choice_bias)
+
+    def _shared(self, hidden: paddle.Tensor, name: str) -> paddle.Tensor:
+        output, gate = self._sub_layers[name](hidden).astype("float32"), self.spec.shared_gate
+        return output * F.sigmoid(self._sub_layers[gate](hidden).astype("float32")) if gate else output
 
     def _dispatch(self, routing: Routing) -> Dispatch:
         experts, counts = routing.experts.flatten(), routing.chosen.sum(0).astype("int64")

@@ -13,10 +13,10 @@ from paddle_sft.models.shapes import LOGITS_PER_ACCELERATOR_CHUNK, LOGITS_PER_CH
 
 
 class Head(nn.Layer):
-    def __init__(self, weight: paddle.Tensor) -> None:
+    def __init__(self, weight: paddle.Tensor, cap: float | None = None) -> None:
         """`weight` is `[vocab_size, hidden_size]`, and may be the embedding's."""
         super().__init__()
-        self.weight, self.in_bfloat16, self._rows = weight, False, weight.shape[0]
+        self.weight, self.cap, self.in_bfloat16, self._rows = weight, cap, False, weight.shape[0]
 
     def forward(
         self, hidden: paddle.Tensor, targets: paddle.Tensor | None = None
@@ -26,10 +26,9 @@ class Head(nn.Layer):
         weight = self.token_adapter(self.weight) if hasattr(self, "token_adapter") else self.weight
         matmul = partial(multiply, in_bfloat16=self.in_bfloat16)
         if targets is None:
-            return (paddle.matmul if paddle.is_grad_enabled() else matmul)(hidden, weight, False, True).astype(
-                "float32"
-            )
-        return _CrossEntropy.apply(hidden, weight, targets, self.columns(), matmul)
+            logits = (paddle.matmul if paddle.is_grad_enabled() else matmul)(hidden, weight, False, True)
+            return paddle.tanh(logits.astype("float32") / self.cap) * self.cap if self.cap else logits.astype("float32")
+        return _CrossEntropy.apply(hidden, weight, targets, self.columns(), matmul, self.cap)
 
     def columns(self) -> "Columns":
         return Columns(self._rows)
@@ -74,6 +73,7 @@ class _CrossEntropy(PyLayer):
         targets: paddle.Tensor,
         columns: Columns,
         matmul: Callable[..., paddle.Tensor],
+        cap: float | None,
     ) -> tuple[paddle.Tensor, paddle.Tensor]:
         rows_per_chunk = max(1, _logits_per_chunk(hidden) // columns.count)
         # Autocast would cast the weight for every chunk, and is off in the backward pass.
@@ -84,8 +84,9 @@ class _CrossEntropy(PyLayer):
         ctx.peaks, ctx.totals, losses, predictions = [], [], [], []
         for chunk in ctx.chunks:
             # Or two chunks would exist at once.
-            logits = None
-            logits = columns.scored(matmul(hidden[chunk], matrix, transpose_right=True))
+            logits = slopes = None
+            logits, slopes = _capped(matmul(hidden[chunk], matrix, transpose_right=True), cap)
+            logits = columns.scored(logits)
             peak, best = columns.best(logits)
             column, is_here = columns.locate(targets[chunk])
             gap = paddle.where(is_here, peak - pick(logits, column), paddle.zeros_like(peak))
@@ -94,7 +95,7 @@ class _CrossEntropy(PyLayer):
             ctx.totals.append(total)
             losses.append(gap + total.log())
             predictions.append(best)
-        ctx.last_exponentials = logits
+        ctx.last_chunk, ctx.cap = (logits, slopes), cap
         ctx.columns, ctx.matmul, ctx.trains_weight = columns, matmul, not weight.stop_gradient
         ctx.save_for_backward(hidden, weight, targets)
         best = paddle.concat(predictions)
@@ -107,11 +108,12 @@ class _CrossEntropy(PyLayer):
         inputs = hidden.astype(ctx.matmul_dtype)
         matrix, ctx.cast_weight = weight.astype(ctx.matmul_dtype) if ctx.cast_weight is None else ctx.cast_weight, None
         # The last chunk's exponentials are still there. In most passes it is the only chunk.
-        exponentials, ctx.last_exponentials = ctx.last_exponentials, None
+        (exponentials, slopes), ctx.last_chunk = ctx.last_chunk, (None, None)
         hidden_grads, weight_grad = [], None
         for chunk, peak, total in reversed(list(zip(ctx.chunks, ctx.peaks, ctx.totals, strict=True))):
             if exponentials is None:
-                exponentials = columns.scored(matmul(inputs[chunk], matrix, transpose_right=True))
+                exponentials, slopes = _capped(matmul(inputs[chunk], matrix, transpose_right=True), ctx.cap)
+                exponentials = columns.scored(exponentials)
                 exponentiate_rows(exponentials, peak)
             # (softmax - one-hot) * total, in place.
             column, is_here = columns.locate(targets[chunk])
@@ -121,7 +123,8 @@ class _CrossEntropy(PyLayer):
             factors = (loss_grad[chunk] / total).unsqueeze(1)
             if ctx.matmul_dtype != paddle.float32:
                 exponentials, factors = exponentials.multiply_(factors), 1.0
-            logits_grad, exponentials = columns.of_weight(exponentials).astype(ctx.matmul_dtype), None
+            logits_grad, exponentials = columns.of_weight(exponentials), None
+            logits_grad = (logits_grad if slopes is None else slopes.multiply_(logits_grad)).astype(ctx.matmul_dtype)
             hidden_grads.append(matmul(logits_grad, matrix) * factors)
             if ctx.trains_weight:
                 part = matmul(logits_grad, inputs[chunk] * factors, transpose_left=True).astype("float32")
@@ -142,6 +145,15 @@ def _product_dtype(hidden: paddle.Tensor, weight: paddle.Tensor) -> paddle.dtype
     if hidden.place.is_cpu_place():
         return weight.dtype
     return paddle.matmul(paddle.zeros([1, 1], hidden.dtype), paddle.zeros([1, 1], weight.dtype)).dtype
+
+
+def _capped(logits: paddle.Tensor, cap: float | None) -> tuple[paddle.Tensor, paddle.Tensor | None]:
+    """cap * tanh(logits / cap), in place, and its slopes."""
+    if not cap:
+        return logits, None
+    bounded = logits.astype("float32").scale_(1 / cap).tanh_()
+    slopes = bounded.square().scale_(-1.0, 1.0)
+    return bounded.scale_(cap), slopes
 
 
 def pick(values: paddle.Tensor, columns: paddle.Tensor) -> paddle.Tensor:

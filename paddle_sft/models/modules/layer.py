@@ -2,18 +2,29 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
 import paddle
 from paddle import nn
 
 from paddle_sft.kernels.rotation import Angles
 from paddle_sft.models.layouts import Layout
-from paddle_sft.models.modules.attention import Attention
-from paddle_sft.models.modules.basic import RMSNorm
+from paddle_sft.models.modules.attention import Attention, LatentAttention
+from paddle_sft.models.modules.basic import add_part
 from paddle_sft.models.modules.experts import Dispatch, MixtureOfExperts
 from paddle_sft.models.modules.mlp import GatedMLP
-from paddle_sft.models.spec import LayerSpec, MLPSpec
+from paddle_sft.models.spec import (
+    AttentionSpec,
+    ExpertsSpec,
+    LatentAttentionSpec,
+    LayerSpec,
+    MLPSpec,
+    NormSpec,
+    Weighted,
+)
 from paddle_sft.parallel.group import Group
 from paddle_sft.parallel.tensor import enter_region, leave_region, whole_from_region
+
+_MIXERS: dict[type, type[nn.Layer]] = {AttentionSpec: Attention, LatentAttentionSpec: LatentAttention}
 
 
 @dataclass(frozen=True)
@@ -28,28 +39,47 @@ class Memo:
 class DecoderLayer(nn.Layer):
     def __init__(self, spec: LayerSpec, index: int) -> None:
         super().__init__()
-        self.spec, mlp = spec, spec.mlp
+        self.spec, self.index = spec, index
         # The ranks among which each branch is split, and the `Memo.seed` of the running pass.
         self.group, self.seed = Group(), 0
-        self.add_sublayer(spec.attention_norm.name, RMSNorm(spec.attention_norm))
-        self.add_sublayer(spec.attention.name, Attention(spec.attention, index))
-        self.add_sublayer(spec.mlp_norm.name, RMSNorm(spec.mlp_norm))
-        self.add_sublayer(mlp.name, GatedMLP(mlp) if isinstance(mlp, MLPSpec) else MixtureOfExperts(mlp))
+        for part in spec.parts():
+            if isinstance(part, Weighted):
+                add_part(self, part)
+            elif isinstance(part, MLPSpec | ExpertsSpec):
+                self.add_sublayer(part.name, GatedMLP(part) if isinstance(part, MLPSpec) else MixtureOfExperts(part))
+            else:
+                self.add_sublayer(part.name, _MIXERS[type(part)](part, index))
 
     def forward(
-        self, hidden: paddle.Tensor, layout: Layout, angles: Angles, memo: Memo | None = None
+        self, hidden: paddle.Tensor, layout: Layout, angles: Angles | None, memo: Memo | None = None
     ) -> paddle.Tensor | tuple[paddle.Tensor, paddle.Tensor]:
         """The residual stream `[tokens, hidden_size]` after this layer; with experts, also the router's statistics."""
-        spec, modules, group, memo = self.spec, self._sub_layers, self.group, memo or Memo()
+        spec, modules, memo = self.spec, self._sub_layers, memo or Memo()
         self.seed = memo.seed
-        normed = enter_region(modules[spec.attention_norm.name](hidden), group)
-        hidden = self.add_branch(hidden, modules[spec.attention.name](normed, layout, angles))
-        normed = enter_region(modules[spec.mlp_norm.name](hidden), group)
+        output = modules[spec.attention.name](self.branch_input(hidden, spec.attention_norm), layout, angles)
+        hidden = self.add_branch(hidden, output, spec.attention_output_norm, key=0)
+        normed = self.branch_input(hidden, spec.mlp_norm)
         if isinstance(spec.mlp, MLPSpec):
-            return self.add_branch(hidden, modules[spec.mlp.name](normed))
+            return self.add_branch(hidden, modules[spec.mlp.name](normed), spec.mlp_output_norm, key=1)
         output, statistics = modules[spec.mlp.name](normed, memo.dispatch)
-        return self.add_branch(hidden, output), whole_from_region(statistics, group)
+        return self.add_branch(hidden, output, spec.mlp_output_norm, key=1), whole_from_region(statistics, self.group)
 
-    def add_branch(self, hidden: paddle.Tensor, output: paddle.Tensor) -> paddle.Tensor:
-        output, scale = leave_region(output, self.group).astype(hidden.dtype), self.spec.residual_scale
-        return hidden + (output if scale == 1 else output * scale)
+    def branch_input(self, hidden: paddle.Tensor, norm: NormSpec | None) -> paddle.Tensor:
+        return enter_region(self._sub_layers[norm.name](hidden) if norm else hidden, self.group)
+
+    def add_branch(
+        self, hidden: paddle.Tensor, output: paddle.Tensor, norm: NormSpec | None = None, key: int = 0
+    ) -> paddle.Tensor:
+        """`key` is that of the branch's dropout."""
+        output, spec = leave_region(output, self.group).astype(hidden.dtype), self.spec
+        if norm:
+            output = self._sub_layers[norm.name](output)
+        if spec.residual_dropout and self.training:
+            output = self.dropped(output, spec.residual_dropout, key)
+        return hidden + (output if spec.residual_scale == 1 else output * spec.residual_scale)
+
+    def dropped(self, hidden: paddle.Tensor, rate: float, key: int) -> paddle.Tensor:
+        """Dropout with the same mask on all tensor-parallel ranks, and another for each `key`."""
+        seed = int(np.random.default_rng([self.seed, self.index, key]).integers(1, 2**31))
+        # `F.dropout` takes no seed.
+        return paddle._C_ops.dropout(hidden, None, rate, False, "upscale_in_train", seed, True)

@@ -1,23 +1,32 @@
 """The gated MLP."""
 
 import paddle
+import paddle.nn.functional as F
 from paddle import nn
 
 from paddle_sft.kernels.swiglu import swiglu
-from paddle_sft.models.modules.basic import Linear
-from paddle_sft.models.spec import MLPSpec
+from paddle_sft.models.modules.basic import add_part
+from paddle_sft.models.spec import ClampedGate, MLPSpec
 
 
 class GatedMLP(nn.Layer):
     def __init__(self, spec: MLPSpec) -> None:
         super().__init__()
-        self.names = spec.names
+        self.spec = spec
         for part in spec.parts():
-            self.add_sublayer(part.name, Linear(part))
+            add_part(self, part)
 
     def forward(self, hidden: paddle.Tensor) -> paddle.Tensor:
-        return self._sub_layers[self.names[2]](self.gated(hidden))
+        return self._sub_layers[self.spec.names[2]](self.gated(hidden))
 
     def gated(self, hidden: paddle.Tensor) -> paddle.Tensor:
         """From `[tokens, hidden_size]` to the down projection's input, `[tokens, intermediate_size]`."""
-        return swiglu(self._sub_layers[self.names[0]](hidden), self._sub_layers[self.names[1]](hidden))
+        spec, activation = self.spec, self.spec.activation
+        if spec.is_fused:
+            gate, up = self.gate_up_proj(hidden).split(2, axis=-1)
+        else:
+            gate, up = (self._sub_layers[name](hidden) for name in spec.names[:2])
+        if isinstance(activation, ClampedGate):
+            gate, up = gate.clip(max=activation.limit), up.clip(-activation.limit, activation.limit)
+            return (up + 1) * gate * F.sigmoid(gate * activation.slope)
+        return swiglu(gate, up) if activation == "silu" else F.gelu(gate, approximate=True) * up
