@@ -56,7 +56,7 @@ UNLIKE_LAYERS = (
 )
 MIXTURE = replace(LAYER, mlp=ExpertsSpec("mlp", 3, 2, replace(LAYER.mlp, name="experts")))
 UNKNOWN = {
-    "rope_type=yarn": with_attention(rotary=replace(LAYER.attention.rotary, rope_type="yarn")),
+    "rope_type=other": with_attention(rotary=replace(LAYER.attention.rotary, rope_type="other")),
     "OtherNorm": replace(LAYER, mlp_norm=OtherNorm(**vars(LAYER.mlp_norm))),
 }
 
@@ -81,8 +81,8 @@ def test_layers_may_differ_and_decode_with_a_cache_as_without(layers):
     np.testing.assert_allclose(sampler.seen, logits_of(model, IDS + answer)[len(IDS) - 1 : -1], atol=1e-4)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_dense_family_decodes_compiled(tmp_path, family):
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "granite", "ministral", "mixtral"])
+def test_dense_families_like_llama_decode_compiled(tmp_path, family):
     model, _ = load_model(toys.write_model(tmp_path, model_type=family, architectures=None))
     assert can_decode_compiled(model) == (has_compiled_operators() and family != "mixtral")
 

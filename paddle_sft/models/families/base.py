@@ -8,7 +8,6 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, ValidationErro
 
 from paddle_sft.errors import InputError
 from paddle_sft.formats.file_layout import FileLayout
-from paddle_sft.formats.quantized_config import parse_quantization
 from paddle_sft.models.config_fields import (
     MAX_EXPERTS,
     Heads,
