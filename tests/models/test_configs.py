@@ -54,8 +54,9 @@ def test_all_such_fields_are_named_at_once_in_paddlenlps_layout_too(tmp_path):
 def test_a_field_that_asks_for_what_is_computed_changes_nothing(tmp_path, model_type):
     fields = {"is_causal": True, "norm_topk_prob": True, "use_mrope": False, "router_jitter_noise": 0.0}
     fields |= {"pruned_heads": {}, "attention_bias": False, "early_stopping": False, "never_set": None}
-    plain = read(tmp_path, model_type)
-    assert vars(read(tmp_path, model_type, **fields)) == {**vars(plain), "source": {**plain.source, **fields}}
+    fields = {name: value for name, value in fields.items() if name not in FAMILIES[model_type].model_fields}
+    plain, given = (read(tmp_path, model_type, num_key_value_heads=4, **more) for more in ({}, fields))
+    assert vars(given) == {**vars(plain), "source": {**plain.source, **fields}}
 
 
 def test_published_configs_of_the_families_load(real_data, tmp_path):

@@ -51,7 +51,7 @@ def test_a_very_unlikely_token_costs_its_whole_loss(llama):
         ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping: 50.0 is not implemented"),
         ({"sliding_window": 4}, "sliding_window: 4 is not implemented for llama"),
         ({"quantization_config": {"bits": 4}}, "quantization_config: .* is not implemented"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_type: 'yarn' is not one of"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "rope_type: 'dynamic' is not one of"),
         ({"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"hidden_size": "wide"}, "config.json: hidden_size: "),
         ({"vocab_size": 50}, r"has the shape \[61, 32\], not \[50, 32\]"),

@@ -44,13 +44,10 @@ def test_a_pack_trains_as_its_rows_do_alone_and_in_small_pieces(folder, monkeypa
 
 
 def test_lomo_takes_a_step_of_plain_gradient_descent(folder):
-    trainer = make_trainer(folder, ROWS[1:2], max_steps=1, optim="lomo", max_grad_norm=0, lr_scheduler_type="constant")
-    reference = make_trainer(folder, ROWS[1:2], max_steps=1)
-    (inputs,) = reference.get_train_dataloader()
-    reference.compute_loss(reference.model, inputs).backward()
-    expected = {name: (p - 1e-2 * p.grad.to_dense()).numpy() for name, p in reference.model.named_parameters()}
-    trainer.train()
-    toys.assert_same_tensors(weights_of(trainer.model), expected, 1e-6)
+    """So does AdamW's first step, if its epsilon dwarfs the gradient."""
+    _, weights = trained(folder, optim="lomo", max_grad_norm=0)
+    _, expected = trained(folder, learning_rate=1e4, adam_epsilon=1e6, max_grad_norm=0)
+    toys.assert_same_tensors(weights, expected, 1e-6)
 
 
 class Scripted:
