@@ -12,7 +12,7 @@ from paddle_sft.inference.decoding import continue_prompts
 from paddle_sft.kernels.norm import rms_norm
 from paddle_sft.kernels.selection import choose_operators
 from paddle_sft.loading.model import LanguageModel
-from paddle_sft.models.families import FAMILIES, parse_architecture
+from paddle_sft.models.families import parse_architecture
 from paddle_sft.models.parameters import stored_parameters
 from paddle_sft.models.shapes import weight_shapes
 from paddle_sft.models.spec import ExpertsSpec, NormSpec

@@ -114,7 +114,9 @@ def write_model(folder, seed=0, **changes):
     weights = {}
     for name, shape in weight_shapes(parse_architecture(config)).items():
         spread = shape[-1] ** -0.5 if len(shape) > 1 else 0.3
-        weights[name] = random.normal(1 if "norm" in name or name.endswith("scalar") else 0, spread, shape).astype(np.float32)
+        weights[name] = random.normal(1 if "norm" in name or name.endswith("scalar") else 0, spread, shape).astype(
+            np.float32
+        )
     write_tokenizer(folder)
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config))
