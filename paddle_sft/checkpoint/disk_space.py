@@ -11,6 +11,7 @@ from paddle_sft.checkpoint.run_folder import check_room, free_bytes, output_fold
 from paddle_sft.checkpoint.start import Start
 from paddle_sft.config.settings import SFTConfig
 from paddle_sft.loading.description import trains_base
+from paddle_sft.models.model_files import FolderForm
 from paddle_sft.models.shapes import weight_shapes
 from paddle_sft.models.spec import ModelSpec
 from paddle_sft.peft.lora_spec import AdapterSpec
@@ -37,9 +38,17 @@ def model_bytes(architecture: ModelSpec, dtype: str, bits: Mapping[str, int] | N
 
 
 def check_room_for_run(
-    config: SFTConfig, architecture: ModelSpec, adapter: AdapterSpec | None, plan: Length | None, start: Start
+    config: SFTConfig,
+    architecture: ModelSpec,
+    adapter: AdapterSpec | None,
+    plan: Length | None,
+    start: Start,
+    form: FolderForm | None = None,
 ) -> None:
-    """Refuses a run that cannot save its model and one checkpoint, and warns of one that may fill the disk later."""
+    """Refuses a run that cannot save its model and one checkpoint, and warns of one that may fill the disk later.
+
+    `form` knows the tensors that are carried along, once the weights are there.
+    """
     if (folder := output_folder(config)) is None:
         return
     base = _values(weight_shapes(architecture).values()) if trains_base(config) or not adapter else 0
@@ -47,6 +56,8 @@ def check_room_for_run(
     dtype = "float16" if (config.bf16 or config.fp16) and config.fp16_opt_level == "O2" else "float32"
     model = (base + own) * np.dtype(config.save_dtype or dtype).itemsize
     weights = (base + own) * np.dtype(dtype).itemsize
+    if form and base:
+        model, weights = model + form.carried_bytes(config.save_dtype or dtype), weights + form.carried_bytes(dtype)
     checkpoint = weights + _STATE_BYTES * (own + (0 if config.fuses_update else base))
     count = _checkpoints_to_come(config, plan, start.step) if plan else 0
     freed = sum(file.stat().st_size for path in start.replaced_checkpoints() for file in path.iterdir())

@@ -27,6 +27,8 @@ WEIGHT_FILES = [
     "model.safetensors",
     "model.safetensors.index.json",
     "model-*-of-*.safetensors",
+    # As Qwen3.5 names its shards.
+    "model.safetensors-*-of-*.safetensors",
     "model_state*.pdparams*",
 ]
 

@@ -48,6 +48,8 @@ class FileLayout:
     always_stacked: bool = False
     # Patterns for the start of our names of tensors that we do not compute with, and save again as they were.
     carried: tuple[str, ...] = ()
+    # Whether its folders may be in the layout of ERNIE's `-Paddle` repositories. They are saved in this one.
+    has_paddle_form: bool = False
     # The rest of a multimodal `config.json`, around `text_config`. All tensors outside the text model are carried.
     wrapper: JsonObject | None = None
     # Of weights that are published in FP8 or MXFP4. They are read as floats.

@@ -1,6 +1,7 @@
 """Weights that are published as small floats with scales, in FP8 or MXFP4. They are read as float32."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -8,7 +9,7 @@ import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
 from paddle_sft.errors import InputError
-from paddle_sft.formats.tensor_files import TensorFiles
+from paddle_sft.formats.tensor_files import TensorFiles, numpy_type
 
 Index = tuple[slice, ...]
 
@@ -64,8 +65,19 @@ class FloatFiles:
         index = index or (slice(None),) * len(self.shapes[name])
         return self._read_fp8(name, index) if name in self._files.shapes else self._read_mxfp4(name, index)
 
+    def stored_name(self, name: str) -> str:
+        """In `files`."""
+        return name
+
     def integer_type(self, name: str) -> str | None:
-        return None if name in self.scaled else self._files.integer_types.get(name)
+        return None if name in self.scaled else self._files.integer_types.get(self.stored_name(name))
+
+    def own_type(self, name: str) -> str | None:
+        """None for one that was scaled."""
+        return None if name in self.scaled else numpy_type(self._files.kind(self.stored_name(name))).name
+
+    def refuse_integers(self, names: Iterable[str]) -> None:
+        self._files.refuse_integers(self.stored_name(name) for name in names if name not in self.scaled)
 
     def _find_fp8(self) -> None:
         for name, shape in self._files.shapes.items():

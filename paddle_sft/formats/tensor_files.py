@@ -69,6 +69,17 @@ class TensorFiles:
         kind = self._places[name][0].kind
         return "BF16" if kind == "U16" and name not in self.integer_types else kind
 
+    def take_uint16_as_bfloat16(self) -> None:
+        self.integer_types = {name: kind for name, kind in self.integer_types.items() if kind != "U16"}
+
+    @property
+    def is_by_paddle(self) -> bool:
+        """Whether the files say that Paddle wrote them."""
+        path = next((entry.path for entry, _ in self._places.values()), self.folder)
+        if path.suffix == ".safetensors":
+            return read_header(path)[1].get("format") in ("np", "pd", "paddle")
+        return path.suffix == ".pdparams"
+
     def refuse_integers(self, names: Iterable[str] | None = None) -> None:
         """But for those of a compressed-tensors layer."""
         for name in self.shapes if names is None else names:

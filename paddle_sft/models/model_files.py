@@ -12,9 +12,10 @@ from paddle_sft.config.hub import DESCRIPTION_FILES, WEIGHT_FILES, model_folder
 from paddle_sft.errors import InputError, RunError
 from paddle_sft.formats.file_layout import Naming
 from paddle_sft.formats.model_folder import CARRIED_FILES, write_model
-from paddle_sft.formats.scaled_weights import FloatFiles, Index, Scaling
-from paddle_sft.formats.tensor_files import TensorFiles, numpy_type
+from paddle_sft.formats.scaled_weights import FloatFiles, Index
+from paddle_sft.formats.tensor_files import TensorFiles
 from paddle_sft.formats.tensor_writing import LazyTensor, Tensors, Written
+from paddle_sft.models.ernie_files import ErnieFiles, in_paddles_layout
 from paddle_sft.models.places import in_their_places, places_in
 from paddle_sft.models.shapes import file_shapes
 from paddle_sft.models.spec import ModelSpec
@@ -28,7 +29,6 @@ class FolderForm:
     naming: Naming
     is_stacked: bool = False
     folder: Path | None = None
-    scaling: Scaling | None = None
     # The shape and type of each tensor that is carried along. One that was scaled has the model's type.
     carried: dict[str, tuple[tuple[int, ...], str | None]] = field(default_factory=dict)
 
@@ -41,20 +41,20 @@ class FolderForm:
         """The weights, `config.json` and what is carried. `folder` is None on the ranks that only send their parts."""
         layout = architecture.layout
         tensors = in_their_places(tensors, architecture, self.naming, self.is_stacked or layout.always_stacked)
-        tensors = {**tensors, **self._carried_tensors(dtype, is_writer=folder is not None)}
+        tensors = {**tensors, **self._carried_tensors(architecture, dtype, is_writer=folder is not None)}
         written = write_model(folder, architecture.config_json(dtype), tensors, save_format)
         if folder and self.folder and layout.wrapper is not None:
             for file in filter(Path.is_file, (self.folder / name for name in CARRIED_FILES)):
                 shutil.copyfile(file, folder / file.name)
         return written
 
-    def _carried_tensors(self, dtype: str, is_writer: bool) -> Tensors:
+    def _carried_tensors(self, architecture: ModelSpec, dtype: str, is_writer: bool) -> Tensors:
         @cache
         def files() -> FloatFiles:
             """Opened anew, since a model may have been saved over the one that was read."""
             assert self.folder
             try:
-                opened = FloatFiles(TensorFiles(self.folder, "model"), self.scaling)
+                opened = _as_floats(TensorFiles(self.folder, "model"), architecture)
                 if all(opened.shapes.get(name) == shape for name, (shape, _) in self.carried.items()):
                     return opened
             except InputError:
@@ -78,7 +78,7 @@ class ModelFiles:
     def __init__(self, architecture: ModelSpec, files: TensorFiles) -> None:
         layout = architecture.layout
         self.folder, self.bytes = files.folder, files.bytes
-        self._files = FloatFiles(files, layout.scaling)
+        self._files = _as_floats(files, architecture)
         found = self._files.shapes
         check_count(architecture, self.folder, found)
         self.shapes = file_shapes(architecture)
@@ -88,17 +88,23 @@ class ModelFiles:
         self._places = options[naming]
         used = {place.name for place in self._places.values()}
         carried = {
-            name: (shape, None if name in self._files.scaled else numpy_type(files.kind(name)).name)
+            name: (shape, self._files.own_type(name))
             for name, shape in found.items()
             if name not in used and layout.is_carried(name, naming)
         }
-        files.refuse_integers(name for name in found if name not in carried and name not in self._files.scaled)
+        self._files.refuse_integers(name for name in found if name not in carried)
         check_fit(architecture, self._files, self._places, naming, others=found.keys() - used - carried.keys())
         is_stacked = any(place.expert is not None for place in self._places.values())
-        self.form = FolderForm(naming, is_stacked, self.folder.absolute(), layout.scaling, carried)
+        self.form = FolderForm(naming, is_stacked, self.folder.absolute(), carried)
 
     def read(self, name: str, index: Index | None = None) -> np.ndarray:
         return self._places[name].read(self._files, index)
+
+
+def _as_floats(files: TensorFiles, architecture: ModelSpec) -> FloatFiles:
+    if architecture.layout.has_paddle_form and in_paddles_layout(files, architecture.hidden_size):
+        return ErnieFiles(files, architecture)
+    return FloatFiles(files, architecture.layout.scaling)
 
 
 def open_model(name_or_path: str | Path, architecture: ModelSpec) -> ModelFiles:

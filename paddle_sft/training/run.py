@@ -64,7 +64,8 @@ class Run:
         if start.checkpoint and identity["model"] == fingerprint_of(start.checkpoint):
             del identity["model"]
         start.check_same_run(identity, plan.total_steps, may_start_anew=not isinstance(plan, StreamPlan))
-        check_room_for_run(config, model.architecture, model.adapter.spec if model.adapter else None, plan, start)
+        adapter = model.adapter.spec if model.adapter else None
+        check_room_for_run(config, model.architecture, adapter, plan, start, model.folder_form)
         return start
 
     def _evaluate_untuned(self) -> None:
