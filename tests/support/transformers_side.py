@@ -130,6 +130,35 @@ def peft_both_ways(request):
     return results
 
 
+def make_whole_folders(request):
+    """Save random models of any class, with all their parts."""
+    for name, case in request["cases"].items():
+        torch.manual_seed(0)
+        model = getattr(transformers, case["class"])(AutoConfig.for_model(**case["config"]))
+        for key, parameter in model.named_parameters():
+            spread = parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.3
+            torch.nn.init.normal_(parameter, 1 if "norm" in key else 0, spread)
+        model.save_pretrained(Path(request["folder"]) / name, save_original_format=case["original"])
+
+
+def logits_of_folders(request):
+    """Each is loaded as the class that it names, with FP8 and MXFP4 turned into floats."""
+    results = {}
+    for name, folder in request["folders"].items():
+        config = json.loads((Path(folder) / "config.json").read_text())
+        described = config.get("quantization_config", {})
+        kinds = {"fp8": transformers.FineGrainedFP8Config, "mxfp4": transformers.Mxfp4Config}
+        kind = kinds.get(described.get("quant_method"))
+        options = {"quantization_config": kind(dequantize=True)} if kind else {}
+        model, report = getattr(transformers, config["architectures"][0]).from_pretrained(
+            folder, attn_implementation="eager", output_loading_info=True, dtype=torch.float32, **options
+        )
+        with torch.no_grad():
+            logits = model(input_ids=torch.tensor([request["ids"]])).logits[0].tolist()
+        results[name] = {"logits": logits, "problems": sorted(str(key) for keys in report.values() for key in keys)}
+    return results
+
+
 def perplexities(request):
     with torch.no_grad():
         return {name: mean_terms(load(at), request["rows"])[0].exp().item() for name, at in request["folders"].items()}

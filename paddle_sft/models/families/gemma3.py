@@ -1,12 +1,14 @@
 """Gemma 3 from 4B on: its text model beside a vision encoder. Published configs leave out most of the sizes."""
 
+from typing import ClassVar
+
 from paddle_sft.models.families.multimodal import Wrapper
 
 
 class Config(Wrapper):
     class_name = "Gemma3ForConditionalGeneration"
     text_types = ("gemma3_text",)
-    text_defaults = {
+    text_defaults: ClassVar = {
         "vocab_size": 262_208,
         "hidden_size": 2304,
         "intermediate_size": 9216,

@@ -1,4 +1,4 @@
-"""What multimodal folders share: a text model under `text_config` and a prefix, beside parts that we only carry along."""
+"""A multimodal folder: a text model under `text_config` and a prefix, beside parts that are carried along."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,7 +19,7 @@ class Wrapper:
     # The families that it may hold. The first is the default.
     text_types: ClassVar[tuple[str, ...]]
     # transformers' values for the sizes that `text_config` leaves out.
-    text_defaults: ClassVar[dict[str, Any]] = {}
+    text_defaults: ClassVar[dict[str, int]] = {}
     # Fields of the text model that transformers does not apply inside this class.
     unapplied: ClassVar[tuple[str, ...]] = ()
 
