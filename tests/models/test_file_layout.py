@@ -3,6 +3,7 @@
 import shutil
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -14,7 +15,8 @@ from paddle_sft.models.families import parse_architecture, read_architecture
 from paddle_sft.models.model_files import FolderForm, open_model
 from paddle_sft.models.shapes import weight_shapes
 from tests.support import toys
-from tests.support.layouts import config_in, rewrite, tensors_in, to_fp8, to_mxfp4
+from tests.support.families import config_of, write_family
+from tests.support.layouts import config_in, contents, rewrite, tensors_in, to_fp8, to_mxfp4, to_paddle
 
 WRAPPED = {
     "model_type": "mistral3",
@@ -94,6 +96,67 @@ def test_fp8_that_does_not_fit_its_config_is_refused(tmp_path, config, complaint
     toys.edit_json(tmp_path / "config.json", quantization_config=config)
     with pytest.raises(InputError, match=complaint):
         opened(tmp_path)
+
+
+def save_again(folder, target):
+    """Without Paddle, in bfloat16 but for the tensors that are float32."""
+    files = opened(folder)
+    tensors = {name: LazyTensor.of(files.read(name)) for name in files.shapes}
+    target.mkdir()
+    files.form.write(target, read_architecture(folder), tensors, "bfloat16", "huggingface")
+    return target
+
+
+def test_a_prediction_layer_in_fp8_is_carried_along_as_floats(tmp_path):
+    folder = write_family(tmp_path / "fp8", "deepseek_v3", num_nextn_predict_layers=1)
+    name = "model.layers.2.eh_proj.weight"
+    rewrite(folder, {**tensors_in(folder), name: np.random.default_rng(0).normal(size=(32, 64)).astype(np.float32)})
+    floats = to_fp8(folder, [8, 8])
+    saved = tensors_in(save_again(folder, tmp_path / "saved"))
+    assert saved.keys() == floats.keys()
+    assert saved[name].tobytes() == floats[name].astype(ml_dtypes.bfloat16).tobytes()
+
+
+SQUARE = {"head_dim": 8, "num_key_value_heads": 4, "intermediate_size": 32, "vocab_size": 32, "use_bias": False}
+PADDLE_FIELDS = {"use_rmsnorm": True, "fuse_rope": True, "moe_capacity": [64, 64, 64], "moe_use_aux_free": True}
+
+
+@pytest.mark.parametrize(
+    ("prefix", "joins"), [("ernie.", True), ("model.", True), ("ernie.", False), ("model.", False)]
+)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("case", "changes"),
+    [("ernie4_5", {}), ("ernie4_5", {**SQUARE, "tie_word_embeddings": False}), ("ernie4_5_moe", {})],
+    ids=["biases", "square", "experts"],
+)
+def test_ernies_paddle_form_is_read_and_saved_as_the_pt_form(tmp_path, case, changes, dtype, prefix, joins):
+    pt, random = write_family(tmp_path / "pt", case, **changes), np.random.default_rng(0)
+    ours, spec = {name: array.astype(dtype) for name, array in tensors_in(pt).items()}, read_architecture(pt)
+    shapes = {"mtp_linear_proj.0": (32, 64), "mtp_block.0.mlp.gate_proj": (48, 32), "mtp_block.0.mlp.up_proj": (48, 32)}
+    mtp = {f"model.{name}.weight": random.normal(size=shape).astype(dtype) for name, shape in shapes.items()}
+    whole = {**ours, **(mtp if spec.mixtures else {})}
+    assert_reads(opened(rewrite(pt, whole)), ours)
+    folder = shutil.copytree(pt, tmp_path / "paddle")
+    experts = (
+        {"moe_num_shared_experts": 2, "moe_layer_start_index": 1, "moe_layer_interval": 1} if spec.mixtures else {}
+    )
+    fields = {**PADDLE_FIELDS, **experts, "tie_word_embeddings": spec.tied_embeddings}
+    rewrite(folder, to_paddle(whole, prefix, joins, spec.tied_embeddings), "np", **fields)
+    assert_reads(opened(folder), ours)
+    saved = save_again(folder, tmp_path / "saved")
+    assert contents(saved) == contents(pt)
+    assert not config_in(saved).keys() & PADDLE_FIELDS.keys()
+
+
+def test_ernies_own_config_is_saved_as_transformers_needs_it():
+    given = {**config_of("ernie4_5"), "architectures": ["Ernie4_5_ForCausalLM"], "use_rmsnorm": True}
+    saved = parse_architecture(given).config_json("float32")
+    # Its tools do not tie unless told to, and transformers does.
+    assert (saved["architectures"], saved["tie_word_embeddings"]) == (["Ernie4_5ForCausalLM"], False)
+    for name, value in {"use_rmsnorm": False, "compression_ratio": 2, "moe_gate_act": "sigmoid"}.items():
+        with pytest.raises(InputError, match=f"{name}: {value!r} is not implemented"):
+            parse_architecture({**given, name: value})
 
 
 @pytest.fixture

@@ -9,7 +9,8 @@ import pytest
 
 from paddle_sft import load_model, merge, quantize
 from tests.support import toys
-from tests.support.layouts import config_in, rewrite, tensors_in, to_fp8
+from tests.support.families import config_of
+from tests.support.layouts import config_in, contents, rewrite, tensors_in, to_fp8, to_mxfp4
 from tests.support.running import make_trainer
 
 IDS = [1, 7, 30, 12, 9, 44, 21, 5, 33, 18]
@@ -22,11 +23,19 @@ MISTRAL3 = {
     "vision_config": {**PICTURES, "head_dim": 8},
     "image_token_index": 60,
 }
+GEMMA3 = {
+    "model_type": "gemma3",
+    "text_config": {**config_of("gemma3_text"), "final_logit_softcapping": 2.0},
+    "vision_config": PICTURES,
+    "mm_tokens_per_image": 4,
+}
 # The class, its config, and whether it is saved under the published names or those that it has in memory.
 CASES = {
     "mistral3": ("Mistral3ForConditionalGeneration", {**MISTRAL3, "tie_word_embeddings": False}, True),
     "mistral3_tied": ("Mistral3ForConditionalGeneration", MISTRAL3, False),
     "mixtral_stacked": ("MixtralForCausalLM", {**TEXT, "model_type": "mixtral", "num_local_experts": 5}, False),
+    "gemma3": ("Gemma3ForConditionalGeneration", GEMMA3, True),
+    "gpt_oss": ("GptOssForCausalLM", {**config_of("gpt_oss"), "intermediate_size": 64}, True),
 }
 SAVED = ("tuned", "checkpoint", "merged", "quantized")
 FILES = {"preprocessor_config.json": "{}", "tekken.json": "{}", "LICENSE": "terms"}
@@ -35,10 +44,6 @@ FILES = {"preprocessor_config.json": "{}", "tekken.json": "{}", "LICENSE": "term
 def our_logits(folder):
     with paddle.no_grad():
         return load_model(folder, device="cpu")[0](paddle.to_tensor([IDS]))[0].numpy()
-
-
-def contents(folder):
-    return {name: (array.dtype, array.shape, array.tobytes()) for name, array in tensors_in(folder).items()}
 
 
 def is_text(name):
@@ -59,6 +64,8 @@ def folders(tmp_path_factory, ask_transformers):
     to_fp8(found["fp8_blocks"], [8, 16])
     found["fp8_tensors"] = shutil.copytree(source, root / "fp8_tensors")
     to_fp8(found["fp8_tensors"], None, activation_scheme="static")
+    found["mxfp4"] = shutil.copytree(found["gpt_oss"], root / "mxfp4")
+    to_mxfp4(found["mxfp4"])
     for name in list(found):
         found[f"{name}_again"] = root / f"{name}_again"
         model, tokenizer = load_model(found[name], device="cpu")
@@ -87,7 +94,7 @@ def theirs(folders, ask_transformers):
     return ask_transformers("logits_of_folders", folders=folders, ids=IDS)
 
 
-SOURCES = [*CASES, "fp8_blocks", "fp8_tensors"]
+SOURCES = [*CASES, "fp8_blocks", "fp8_tensors", "mxfp4"]
 
 
 @pytest.mark.parametrize("name", SOURCES)

@@ -17,6 +17,10 @@ def tensors_in(folder):
     return {e.name: e.read(None) for file in folder.glob("model*.safetensors") for e in read_header(file)[0]}
 
 
+def contents(folder):
+    return {name: (array.dtype, array.shape, array.tobytes()) for name, array in tensors_in(folder).items()}
+
+
 def rewrite(folder, tensors, file_format="pt", **config):
     write_file(folder / "model.safetensors", {n: LazyTensor.of(a) for n, a in tensors.items()}, {"format": file_format})
     toys.edit_json(folder / "config.json", **config)
@@ -25,6 +29,21 @@ def rewrite(folder, tensors, file_format="pt", **config):
 
 def config_in(folder):
     return json.loads((folder / "config.json").read_text())
+
+
+def to_paddle(tensors, prefix, joins, is_tied):
+    """The reverse of the converter that made ERNIE's `-PT` repositories."""
+    stored = dict(tensors)
+    for joined, parts in {"qkv": "q k v", "up_gate": "gate up"}.items() if joins else ():
+        first = f".{parts.split()[0]}_proj."
+        for name in [name for name in stored if first in name]:
+            pieces = [stored.pop(name.replace(first, f".{part}_proj.")) for part in parts.split()]
+            stored[name.replace(first, f".{joined}_proj.")] = np.concatenate(pieces)
+    if is_tied:
+        stored["lm_head.weight"] = stored["model.embed_tokens.weight"]
+    kept = ("embed_tokens.weight", "e_score_correction_bias", *["lm_head.weight"] * is_tied)
+    stored = {name.replace("model.", prefix): a if name.endswith(kept) else a.T for name, a in stored.items()}
+    return {name: a.view(np.uint16) if a.dtype == ml_dtypes.bfloat16 else a for name, a in stored.items()}
 
 
 def to_fp8(folder, block, is_scaled=lambda name: name.endswith("_proj.weight"), **described):

@@ -78,6 +78,7 @@ def _float_model(given: dict[str, Any]) -> ModelSpec:
     family = FAMILIES.get(model_type)
     if family is None:
         raise InputError(f"model_type: {repr(source.get('model_type'))[:60]} is not one of {known}")
+    source = family.translated(source)
     _check_class(source, family.class_name)
     return family.read(source).model(source)
 

@@ -59,6 +59,11 @@ class Family(BaseModel):
     rope_parameters: dict[str, Any] | None = None
 
     @classmethod
+    def translated(cls, source: dict[str, Any]) -> dict[str, Any]:
+        """For a family that is also published with another library's fields."""
+        return source
+
+    @classmethod
     def read(cls, source: dict[str, Any]) -> "Family":
         window = source.get("sliding_window", getattr(cls.model_fields.get("sliding_window"), "default", None))
         unread = {name: value for name, value in source.items() if name not in cls.model_fields}

@@ -1,16 +1,15 @@
 """Baidu's ERNIE 4.5: Llama whose rope pairs neighbouring channels."""
 
 from dataclasses import replace
+from typing import Any
 
 from pydantic import Field, PositiveFloat
 
+from paddle_sft.formats.ernie_config import in_transformers_terms
+from paddle_sft.formats.file_layout import FileLayout
 from paddle_sft.models.config_fields import Heads, Positions, Width
 from paddle_sft.models.families.base import Family
-from paddle_sft.models.spec import (
-    AttentionSpec,
-    MLPSpec,
-    RotarySpec,
-)
+from paddle_sft.models.spec import AttentionSpec, MLPSpec, RotarySpec
 
 
 class Config(Family):
@@ -24,6 +23,13 @@ class Config(Family):
     tie_word_embeddings: bool = True
     attention_dropout: float = Field(0.0, ge=0, le=0)
     use_bias: bool = False
+
+    @classmethod
+    def translated(cls, source: dict[str, Any]) -> dict[str, Any]:
+        return in_transformers_terms(source)
+
+    def file_layout(self) -> FileLayout:
+        return FileLayout(has_paddle_form=True)
 
     def attention(self, index: int) -> AttentionSpec:
         return replace(super().attention(index), qkv_bias=self.use_bias, output_bias=self.use_bias)

@@ -9,13 +9,7 @@ from paddle_sft.errors import InputError
 from paddle_sft.formats.file_layout import FileLayout
 from paddle_sft.models.config_fields import Heads, Width
 from paddle_sft.models.families import ernie4_5
-from paddle_sft.models.spec import (
-    ExpertsSpec,
-    MLPSpec,
-    ModelSpec,
-    RouterSpec,
-    TensorSpec,
-)
+from paddle_sft.models.spec import ExpertsSpec, MLPSpec, ModelSpec, RouterSpec, TensorSpec
 
 
 class Config(ernie4_5.Config):
@@ -42,7 +36,7 @@ class Config(ernie4_5.Config):
         return super().model(source)
 
     def file_layout(self) -> FileLayout:
-        return FileLayout(carried=(r"model\.mtp_",))
+        return replace(super().file_layout(), carried=(r"model\.mtp_",))
 
     def mlp(self, index: int) -> MLPSpec | ExpertsSpec:
         last = index if self.moe_layer_end_index == -1 else self.moe_layer_end_index

@@ -9,7 +9,6 @@ class Config(Wrapper):
     class_name = "Gemma3ForConditionalGeneration"
     text_types = ("gemma3_text",)
     text_defaults: ClassVar = {
-        "vocab_size": 262_208,
         "hidden_size": 2304,
         "intermediate_size": 9216,
         "num_hidden_layers": 26,
