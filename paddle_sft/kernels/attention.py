@@ -12,6 +12,7 @@ from paddle.distributed.fleet.utils import recompute
 
 from paddle_sft.kernels.compiled import call
 from paddle_sft.kernels.operator import Operator
+from paddle_sft.kernels.softmax import soft_capped
 
 # Longer segments are taken a block of queries at a time, and their scores are not kept for the backward pass.
 QUERY_BLOCK = 1024
@@ -58,9 +59,7 @@ def weighted_values(
     query: paddle.Tensor, key: paddle.Tensor, value: paddle.Tensor, mask: paddle.Tensor | None, softmax: Softmax
 ) -> paddle.Tensor:
     """The last axes are `[kv_heads, tokens, head_dim]`. Each token has a row of `query` for each head of a group."""
-    scores = paddle.matmul(query, key, transpose_y=True).astype("float32")
-    if softmax.cap:
-        scores = paddle.tanh(scores / softmax.cap) * softmax.cap
+    scores = soft_capped(paddle.matmul(query, key, transpose_y=True).astype("float32"), softmax.cap)
     if mask is not None:
         scores = scores + mask
     weights = F.softmax(scores).astype(value.dtype)

@@ -1,4 +1,4 @@
-"""The two passes of a cross-entropy over float32 logits, `[positions, vocabulary]`. Neither has a gradient."""
+"""A cap on logits, and the two passes of a cross-entropy over `[positions, vocabulary]`, which have no gradient."""
 
 import math
 
@@ -6,6 +6,10 @@ import paddle
 
 from paddle_sft.kernels.compiled import call
 from paddle_sft.kernels.operator import Operator
+
+
+def soft_capped(logits: paddle.Tensor, cap: float | None) -> paddle.Tensor:
+    return paddle.tanh(logits / cap) * cap if cap else logits
 
 
 def _compiled_argmax(logits: paddle.Tensor) -> paddle.Tensor:

@@ -1,5 +1,6 @@
 """The tensors of a model's weight files, from `config.json` alone. Nothing here imports Paddle."""
 
+import math
 from collections.abc import Iterator
 
 from paddle_sft.formats.integer_weight import stored_shapes
@@ -28,6 +29,12 @@ def constant_names(architecture: ModelSpec) -> set[str]:
     """The tensors of the files that are not parameters."""
     modules = layer_modules(architecture).items()
     return {name for name, part in modules if isinstance(part, TensorSpec) and part.is_constant}
+
+
+def parameter_count(architecture: ModelSpec) -> int:
+    """Of the text model. A tied head counts once."""
+    constants = constant_names(architecture)
+    return sum(math.prod(shape) for name, shape in weight_shapes(architecture).items() if name not in constants)
 
 
 def linear_shapes(architecture: ModelSpec) -> dict[str, LinearSpec]:

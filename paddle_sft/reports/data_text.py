@@ -78,6 +78,7 @@ def _findings(result: JsonObject) -> Iterator[str]:
 def _memory(result: JsonObject) -> Iterator[str]:
     if memory := result.get("memory"):
         where = f"on each of {memory['ranks']} ranks" if memory["ranks"] > 1 else "in one process (--ranks N for more)"
+        yield f"parameters: {result['parameters']:,}"
         yield f"memory to train: about {memory['bytes'] / 1e9:.1f} GB of {memory['device'].upper()} memory {where}"
         yield "  " + ", ".join(f"{part} {size / 1e9:.1f}" for part, size in memory["parts"].items())
 

@@ -16,6 +16,7 @@ from paddle_sft.evaluation.sets import EvaluationSet, SetMaker, held_out_rows, w
 from paddle_sft.files import JsonObject
 from paddle_sft.loading.description import model_source, within_context
 from paddle_sft.loading.source import ModelSource
+from paddle_sft.models.shapes import parameter_count
 from paddle_sft.training.memory import estimate_memory
 
 
@@ -34,7 +35,9 @@ def inspect(config: SFTConfig) -> JsonObject:
         result["eval_sets"][name] = {**held_out.stat(), "overlapping_rows": count}
         result["overlapping_rows"] += count
         result["overlaps"] += places
-    return result | ({"memory": _memory(source, train, config)} if source else {})
+    if source is None:
+        return result
+    return result | {"parameters": parameter_count(source.base_architecture), "memory": _memory(source, train, config)}
 
 
 def _as_training_would(config: SFTConfig) -> tuple[SFTConfig, Tokenizer, ModelSource | None]:

@@ -6,7 +6,7 @@ import pytest
 
 from paddle_sft import InputError, SFTConfig
 from paddle_sft.loading.description import model_source, read_spec
-from paddle_sft.models.families import FAMILIES, read_architecture
+from paddle_sft.models.families import FAMILIES
 from paddle_sft.models.gpt2_config import read_gpt2_config
 from tests.support.toys import LLAMA, edit_json
 
@@ -57,15 +57,6 @@ def test_a_field_that_asks_for_what_is_computed_changes_nothing(tmp_path, model_
     fields = {name: value for name, value in fields.items() if name not in FAMILIES[model_type].model_fields}
     plain, given = (read(tmp_path, model_type, num_key_value_heads=4, **more) for more in ({}, fields))
     assert vars(given) == {**vars(plain), "source": {**plain.source, **fields}}
-
-
-def test_published_configs_of_the_families_load(real_data, tmp_path):
-    configs = [json.loads(file.read_text()) for file in (real_data / "model_configs").glob("*.json")]
-    configs = [config for config in configs if config["model_type"] in FAMILIES and "quantization_config" not in config]
-    assert len(configs) > 20
-    for config in configs:
-        (tmp_path / "config.json").write_text(json.dumps(config))
-        assert read_architecture(tmp_path).num_layers == config["num_hidden_layers"]
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from paddle_sft import load_model
 from paddle_sft.inference.decoding import continue_prompts
 from paddle_sft.kernels import attention
 from paddle_sft.models.modules import head
+from paddle_sft.objectives.diffusion.tables import whole_tables
 from tests.support import toys
 from tests.support.adapters import logits_of
 from tests.support.families import CASES, write_family
@@ -82,3 +83,9 @@ def test_residual_dropout_is_on_only_in_training(tmp_path):
     assert losses[0.0][0] == losses[0.3][0]
     assert abs(losses[0.0][1][0] - losses[0.3][1][0]) > 1e-3
     assert losses[0.3][1] == pytest.approx(losses[0.3][2], rel=1e-5)
+
+
+def test_diffusion_reads_the_capped_logits_of_the_head(tmp_path):
+    model = load_model(write_family(tmp_path, "gemma2"))[0]
+    hidden = paddle.randn([3, model.architecture.hidden_size])
+    np.testing.assert_allclose(whole_tables(model).logits(hidden), model.lm_head(hidden), atol=1e-5)

@@ -159,6 +159,16 @@ def logits_of_folders(request):
     return results
 
 
+def count_parameters(request):
+    """Of each folder's text model."""
+    counts = {}
+    for name, folder in request["folders"].items():
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder).get_text_config())
+        counts[name] = model.num_parameters()
+    return counts
+
+
 def perplexities(request):
     with torch.no_grad():
         return {name: mean_terms(load(at), request["rows"])[0].exp().item() for name, at in request["folders"].items()}

@@ -8,7 +8,7 @@ from paddle import nn
 from paddle.autograd import PyLayer, PyLayerContext
 
 from paddle_sft.kernels.matmul import multiply
-from paddle_sft.kernels.softmax import exponentiate_rows, row_argmax
+from paddle_sft.kernels.softmax import exponentiate_rows, row_argmax, soft_capped
 from paddle_sft.models.shapes import LOGITS_PER_ACCELERATOR_CHUNK, LOGITS_PER_CHUNK
 
 
@@ -27,7 +27,7 @@ class Head(nn.Layer):
         matmul = partial(multiply, in_bfloat16=self.in_bfloat16)
         if targets is None:
             logits = (paddle.matmul if paddle.is_grad_enabled() else matmul)(hidden, weight, False, True)
-            return paddle.tanh(logits.astype("float32") / self.cap) * self.cap if self.cap else logits.astype("float32")
+            return soft_capped(logits.astype("float32"), self.cap)
         return _CrossEntropy.apply(hidden, weight, targets, self.columns(), matmul, self.cap)
 
     def columns(self) -> "Columns":
@@ -148,7 +148,7 @@ def _product_dtype(hidden: paddle.Tensor, weight: paddle.Tensor) -> paddle.dtype
 
 
 def _capped(logits: paddle.Tensor, cap: float | None) -> tuple[paddle.Tensor, paddle.Tensor | None]:
-    """cap * tanh(logits / cap), in place, and its slopes."""
+    """As `soft_capped`, but in place, and with its slopes."""
     if not cap:
         return logits, None
     bounded = logits.astype("float32").scale_(1 / cap).tanh_()

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import paddle
 from paddle import nn
 
+from paddle_sft.kernels.softmax import soft_capped
 from paddle_sft.models.decoder import Span
 from paddle_sft.models.parallelize import ParallelDecoder
 from paddle_sft.objectives.diffusion.settings import TIMESTEP
@@ -14,12 +15,14 @@ from paddle_sft.parallel.sharding import unsliced_values
 class Tables(NamedTuple):
     embedding: paddle.Tensor
     head: paddle.Tensor
+    logit_cap: float | None = None
 
     def embedded(self, weights: paddle.Tensor) -> paddle.Tensor:
         return paddle.matmul(weights.astype(self.embedding.dtype), self.embedding)
 
     def logits(self, hidden: paddle.Tensor) -> paddle.Tensor:
-        return paddle.matmul(hidden.astype(self.head.dtype), self.head, transpose_y=True).astype("float32")
+        logits = paddle.matmul(hidden.astype(self.head.dtype), self.head, transpose_y=True)
+        return soft_capped(logits.astype("float32"), self.logit_cap)
 
 
 @paddle.no_grad()
@@ -33,7 +36,8 @@ def whole_tables(model: ParallelDecoder) -> Tables:
         return share if len(shares) == 1 else paddle.concat(shares)[: model.architecture.vocab_size]
 
     embedding = whole(model.model.embed_tokens)
-    return Tables(embedding, embedding if model.architecture.tied_embeddings else whole(model.lm_head))
+    head = embedding if model.architecture.tied_embeddings else whole(model.lm_head)
+    return Tables(embedding, head, model.architecture.logit_cap)
 
 
 def timed_span(
