@@ -12,12 +12,16 @@ from typing import Any
 from paddle_sft.errors import HubUnavailableError, InputError
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+TORCH_WEIGHTS, TORCH_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
+TORCH_ADAPTER_WEIGHTS = "adapter_model.bin"
+SENTENCEPIECE_MODEL = "tokenizer.model"
 # What describes a model. These are small, so settings and data are checked before any weights are fetched.
 DESCRIPTION_FILES = [
     "config.json",
     ADAPTER_CONFIG,
     "generation_config.json",
     "tokenizer.json",
+    SENTENCEPIECE_MODEL,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -30,6 +34,12 @@ WEIGHT_FILES = [
     # As Qwen3.5 names its shards.
     "model.safetensors-*-of-*.safetensors",
     "model_state*.pdparams*",
+]
+# Files that are wanted, and the older forms that are fetched only from a repository that has none of them.
+_OLDER_FORMS = [
+    (WEIGHT_FILES, [TORCH_WEIGHTS, TORCH_INDEX, "pytorch_model-*-of-*.bin"]),
+    ([ADAPTER_WEIGHTS], [TORCH_ADAPTER_WEIGHTS]),
+    (["tokenizer.json"], ["added_tokens.json", "vocab.json", "merges.txt", "sentencepiece.bpe.model"]),
 ]
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -54,7 +64,14 @@ def model_folder(name_or_path: str | Path, files: list[str]) -> Path:
     name = str(name_or_path)
     if not _HUB_ID.fullmatch(name):
         raise InputError(f"model_name_or_path: there is no folder {name}")
-    return _download(name, tuple(files), "model", _downloads.get())
+    folder = _download(name, tuple(files), "model", _downloads.get())
+    older = [
+        pattern
+        for wanted, patterns in _OLDER_FORMS
+        if wanted[0] in files and not any(any(folder.glob(one)) for one in wanted)
+        for pattern in patterns
+    ]
+    return _download(name, (*files, *older), "model", _downloads.get()) if older else folder
 
 
 def dataset_folder(name: str, files: tuple[str, ...]) -> Path:

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from paddle_sft.config.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json_object
+from paddle_sft.config.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, SENTENCEPIECE_MODEL, TORCH_INDEX, read_json_object
 from paddle_sft.errors import InputError
 from paddle_sft.files import JsonObject, replacing, write_json
 from paddle_sft.formats.paddlenlp_config import in_its_terms
 from paddle_sft.formats.paddlenlp_weights import in_its_layout
 from paddle_sft.formats.tensor_writing import Tensors, Written, write_tensors
+from paddle_sft.formats.torch_weights import torch_files
 
 _INDEX = "model.safetensors.index.json"
 _WEIGHTS = ("model.safetensors", _INDEX, ADAPTER_WEIGHTS)
@@ -27,7 +28,7 @@ _COMPANIONS = ("generation_config.json", "weight_scales.json", "act_scales.json"
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 # We write none of these, but beside a new tokenizer those of a model that is replaced would still be read.
 _OLD_TOKENIZER = ("special_tokens_map.json", "added_tokens.json", "chat_template.json")
-MODEL_FILES = (*_MARKERS, *_WEIGHTS, *_COMPANIONS, *_TOKENIZER)
+MODEL_FILES = (*_MARKERS, *_WEIGHTS, *_COMPANIONS, *_TOKENIZER, SENTENCEPIECE_MODEL)
 
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 
@@ -43,7 +44,15 @@ def files_of_model(folder: Path, with_tokenizer: bool = True) -> list[str]:
     shards: set[str] = set()
     with suppress(InputError, KeyError, AttributeError):
         shards = {Path(str(name)).name for name in read_json_object(folder / _INDEX)["weight_map"].values()}
-    return [*_MARKERS, *_WEIGHTS, *shards, *_COMPANIONS, *((*_TOKENIZER, *_OLD_TOKENIZER) if with_tokenizer else ())]
+    # Beside safetensors, torch's files are never read.
+    with suppress(InputError):
+        if not any((folder / name).exists() for name in _WEIGHTS):
+            shards = {
+                TORCH_INDEX,
+                *(path.name for stem in ("model", "adapter_model") for path in torch_files(folder, stem)),
+            }
+    tokenizer = (*_TOKENIZER, SENTENCEPIECE_MODEL, *_OLD_TOKENIZER) if with_tokenizer else ()
+    return [*_MARKERS, *_WEIGHTS, *shards, *_COMPANIONS, *tokenizer]
 
 
 @contextmanager
@@ -79,10 +88,8 @@ def listed_stop_tokens(config: JsonObject, generation_settings: JsonObject) -> s
 def fingerprint_of(folder: Path) -> str:
     """Tells one model from another, wherever it has moved, by `config.json` and spaced samples of the weight files."""
     digest = hashlib.sha256()
-    for path in [
-        *folder.glob("config.json"),
-        *sorted([*folder.glob("model*.safetensors"), *folder.glob("model*.pdparams")]),
-    ]:
+    weights = [*folder.glob("model*.safetensors"), *folder.glob("model*.pdparams")]
+    for path in [*folder.glob("config.json"), *sorted(weights or folder.glob("pytorch_model*.bin"))]:
         size = path.stat().st_size
         digest.update(str(size).encode())
         with path.open("rb") as file:

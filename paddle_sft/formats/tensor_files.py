@@ -10,9 +10,10 @@ import ml_dtypes  # noqa: F401  Teaches numpy the name "bfloat16".
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from paddle_sft.compat.torch_files import View, locate_tensors, read_tensor
 from paddle_sft.config.hub import read_json_object
 from paddle_sft.errors import InputError
-from paddle_sft.formats import paddlenlp_weights
+from paddle_sft.formats import paddlenlp_weights, torch_weights
 from paddle_sft.formats.tensor_writing import NAMED_TYPES
 
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
@@ -29,6 +30,8 @@ class Entry(NamedTuple):
     # As safetensors names it: F32, BF16, I8.
     kind: str
     offset: int = 0
+    # In a file of torch's.
+    view: View | None = None
 
     def read(self, index: tuple[slice, ...] | None) -> np.ndarray:
         """It reads only the rows that `index` touches."""
@@ -96,6 +99,8 @@ class TensorFiles:
         index = index[::-1] if index and is_transposed else index
         if entry.path.suffix == ".pdparams":
             array = self._pickled.of(entry.path)[entry.name][index or ...]
+        elif entry.view:
+            array = read_tensor(entry.path, entry.view, index or ())
         else:
             array = entry.read(index)
         return paddlenlp_weights.as_floats(array.T if is_transposed else array)
@@ -104,6 +109,9 @@ class TensorFiles:
         if path.suffix == ".pdparams":
             arrays = self._pickled.of(path).items()
             return [Entry(path, name, a.shape, f"{a.dtype.kind.upper()}{8 * a.itemsize}") for name, a in arrays]
+        if path.suffix == ".bin":
+            views = locate_tensors(path).items()
+            return [Entry(path, name, v.shape, torch_weights.kind_of(v.dtype), view=v) for name, v in views]
         return read_header(path)[0]
 
 
@@ -129,9 +137,9 @@ def _files(folder: Path, stem: str) -> list[Path]:
     if not index.exists():
         if stem == "model" and (pickled := paddlenlp_weights.pickled_files(folder)):
             return pickled
-        raise InputError(
-            f"{folder}: there is no {single.name} or {index.name}; only safetensors and PaddleNLP's weights load"
-        )
+        if saved_by_torch := torch_weights.torch_files(folder, stem):
+            return saved_by_torch
+        raise InputError(f"{folder}: there is no {single.name} or {index.name}, and no .bin or .pdparams weights")
     weight_map = read_json_object(index).get("weight_map")
     if not isinstance(weight_map, dict):
         raise InputError(f"{index}: weight_map is missing; fetch or copy the file again")

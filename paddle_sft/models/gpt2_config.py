@@ -66,7 +66,8 @@ def _check_weights_can_fit(config: Gpt2Config, folder: Path) -> None:
     """PaddleNLP's class takes its memory before any shape is compared."""
     layer = 4 * config.n_embd + 2 * (config.n_inner or 4 * config.n_embd)
     weights = config.n_embd * (config.vocab_size + config.n_positions + config.n_layer * layer)
-    stored = sum(file.stat().st_size for file in folder.glob("*.safetensors") if file.is_file())
+    files = [*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]
+    stored = sum(file.stat().st_size for file in files if file.is_file())
     if stored and weights > max(stored, _FEW_WEIGHTS):
         raise InputError(
             f"{folder}: vocab_size, n_positions, n_embd, n_inner and n_layer make {weights:,} weights, but the files "

@@ -12,7 +12,7 @@ import numpy as np
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
 from safetensors import safe_open
 
-from paddle_sft.config.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from paddle_sft.config.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, TORCH_ADAPTER_WEIGHTS
 from paddle_sft.errors import InputError
 from paddle_sft.files import write_json
 from paddle_sft.formats.tensor_files import TensorFiles
@@ -162,10 +162,12 @@ def _read_fields(file: Path) -> _Fields:
 
 def _open_weights(folder: Path) -> tuple[TensorFiles, dict[str, str]]:
     file = folder / ADAPTER_WEIGHTS
-    if not file.exists():
-        raise InputError(f"{file} is missing; only safetensors files can be loaded, so have peft save one")
+    if not (file.exists() or (folder / TORCH_ADAPTER_WEIGHTS).exists()):
+        raise InputError(f"{file} is missing, and so is {TORCH_ADAPTER_WEIGHTS}; fetch or copy the adapter again")
     files = TensorFiles(folder, file.stem)
     files.refuse_integers()
+    if not file.exists():
+        return files, {}
     with safe_open(file, "np") as opened:
         header = opened.metadata() or {}
     if (version := header.get(_VERSION_KEY, str(FORMAT_VERSION))) != str(FORMAT_VERSION):

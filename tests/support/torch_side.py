@@ -6,6 +6,7 @@ from collections import OrderedDict
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 from torch.utils import data
 
 from paddle_sft.compat.torch_data import as_fields, items_of
@@ -37,6 +38,36 @@ def save_files(folder):
     torch.save(data.TensorDataset(IDS), folder / "object.pt")
 
 
+def save_weights(folder):
+    """The same tensors in each way that torch saves them, and as safetensors."""
+    torch.manual_seed(0)
+    flat, layer = torch.randn(200), torch.nn.Linear(3, 5)
+    state = layer.state_dict()
+    state.update(
+        tied=layer.weight,
+        half=torch.randn(4, 6).half(),
+        brain=torch.randn(6, 4).bfloat16().t(),
+        first=flat[3:27].view(4, 6),
+        strided=flat[40:160].view(4, 5, 6)[1:, ::2, 1:5],
+        expanded=flat[:6].expand(4, 6),
+        scalar=flat[7],
+        empty=torch.zeros(0, 3),
+    )
+    for name in ("zip", "legacy", "shards", "safe"):
+        (folder / name).mkdir()
+    torch.save(state, folder / "zip/pytorch_model.bin")
+    torch.save(state, folder / "legacy/pytorch_model.bin", _use_new_zipfile_serialization=False)
+    places = {name: f"pytorch_model-0000{1 + i % 2}-of-00002.bin" for i, name in enumerate(state)}
+    for file in set(places.values()):
+        torch.save({name: state[name] for name in state if places[name] == file}, folder / "shards" / file)
+    (folder / "shards/pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": places}))
+    save_file({name: t.detach().contiguous().clone() for name, t in state.items()}, folder / "safe/model.safetensors")
+    torch.save({"model": state, "step": 3}, folder / "wrapped.bin")
+    for file in folder.glob("*/convert.safetensors"):
+        torch.save(load_file(file), file.with_name(f"{file.parent.name}.bin"))
+        file.unlink()
+
+
 class Stream(data.IterableDataset):
     def __iter__(self):
         return iter(ROWS)
@@ -62,4 +93,5 @@ def read_loaders():
 
 if __name__ == "__main__":
     save_files(Path(sys.argv[1]))
+    save_weights(Path(sys.argv[1]))
     (Path(sys.argv[1]) / "loaders.json").write_text(json.dumps(read_loaders()))
