@@ -19,9 +19,20 @@ _UPDATE = ".update"
 
 
 def write_text(path: Path, text: str) -> None:
+    with _written_whole(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with _written_whole(path) as partial:
+        partial.write_bytes(content)
+
+
+@contextmanager
+def _written_whole(path: Path) -> Iterator[Path]:
     partial = path.with_name(f".{path.name}.partial")
     try:
-        partial.write_text(text, encoding="utf-8")
+        yield partial
         move_into_place(partial, path)
     finally:
         partial.unlink(missing_ok=True)

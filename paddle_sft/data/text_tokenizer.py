@@ -1,4 +1,4 @@
-"""`TextTokenizer`: a model's `tokenizer.json` and its special tokens, with the calls of PaddleNLP's tokenizers."""
+"""`TextTokenizer`: a model's tokenizer and its special tokens, with the calls of PaddleNLP's tokenizers."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 
 from paddle_sft.config.hub import read_json_object
 from paddle_sft.data.chat.token_rows import IGNORED_LABEL
+from paddle_sft.data.tokenizer_sources import named_tokens, read_tokenizer
 from paddle_sft.errors import InputError, require_paddle
-from paddle_sft.files import Json
 
 # What fills each field that has a value for every token. `input_ids` are filled with the pad token.
 _FILLERS = {"attention_mask": 0, "labels": IGNORED_LABEL, "position_ids": 0, "token_type_ids": 0}
@@ -32,16 +32,9 @@ class TextTokenizer:
     """Turns plain text into token ids and back. It knows nothing of conversations."""
 
     def __init__(self, folder: Path, new_special_tokens: Sequence[str] = ()) -> None:
-        file = folder / "tokenizer.json"
-        if not file.is_file():
-            raise InputError(
-                f"{file} is missing; to write it, load the tokenizer with transformers and call save_pretrained"
-            )
-        try:
-            self._definition = file.read_text(encoding="utf-8-sig")
-            self._backend = tokenizers.Tokenizer.from_str(self._definition)
-        except Exception as error:  # `tokenizers` raises nothing narrower.
-            raise InputError(f"{file}: cannot read the tokenizer ({error}); restore the file") from None
+        stored = read_tokenizer(folder)
+        self._backend, self._definition, self._settings = stored.backend, stored.definition, stored.settings
+        self._sentencepiece = stored.sentencepiece
         if new_special_tokens:
             self._backend.add_special_tokens(list(new_special_tokens))
             self._definition = self._backend.to_str()
@@ -49,15 +42,11 @@ class TextTokenizer:
         self._backend.no_padding()
         # Counted once, since the backend copies its whole vocabulary to count it.
         self._size: int = self._backend.get_vocab_size()
-        self._settings = {
-            **read_json_object(folder / "special_tokens_map.json", optional=True),
-            **read_json_object(folder / "tokenizer_config.json", optional=True),
-        }
         # GPT-2 names its EOS only by id, in config.json.
         eos_id = read_json_object(folder / "config.json", optional=True).get("eos_token_id")
         if "eos_token" not in self._settings and isinstance(eos_id, int) and 0 <= eos_id < len(self):
             self._settings["eos_token"] = self._backend.id_to_token(eos_id)
-        self._special_tokens = _named_tokens(self._settings)
+        self._special_tokens = named_tokens(self._settings)
         self.eos_token = self._special_tokens.get("eos_token", "")
         self.eos_token_id: int = self._backend.token_to_id(self.eos_token)
         if self.eos_token_id is None:
@@ -283,8 +272,3 @@ def _converted(name: str, values: ArrayLike, kind: str | None) -> Any:
     import paddle
 
     return paddle.to_tensor(array, "float32" if array.dtype.kind == "f" else None)
-
-
-def _named_tokens(settings: Mapping[str, Json]) -> dict[str, str]:
-    tokens = {name: value.get("content") if isinstance(value, dict) else value for name, value in settings.items()}
-    return {name: token for name, token in tokens.items() if name.endswith("_token") and isinstance(token, str)}

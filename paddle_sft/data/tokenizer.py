@@ -14,6 +14,7 @@ from typing import Any
 
 import tokenizers
 
+from paddle_sft.config.hub import SENTENCEPIECE_MODEL
 from paddle_sft.config.settings import SettingError, SFTConfig
 from paddle_sft.data.chat.conversation import Conversation, Message
 from paddle_sft.data.chat.fields import Fields
@@ -26,9 +27,10 @@ from paddle_sft.data.templates.sources import chosen_source, names_own_template,
 from paddle_sft.data.templates.spans import AnswerFinder
 from paddle_sft.data.templates.template import LITERAL, Span, TemplateRefusal
 from paddle_sft.data.text_tokenizer import TextTokenizer, refuse_options
+from paddle_sft.data.tokenizer_sources import settings_to_save
 from paddle_sft.data.word_cache import Located, WordCache, can_cut_into_words, locate_tokens
 from paddle_sft.errors import InputError
-from paddle_sft.files import Json, write_json, write_text
+from paddle_sft.files import Json, write_bytes, write_json, write_text
 
 Encoded = tuple[list[int], list[Span]]
 _OPEN_CALL_NOTICE = "have a tool call that the chat template does not end with a token, so the model may not stop there"
@@ -249,9 +251,12 @@ class Tokenizer(TextTokenizer):
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
         write_text(folder / "tokenizer.json", self._definition)
+        if self._sentencepiece:
+            write_bytes(folder / SENTENCEPIECE_MODEL, self._sentencepiece)
+        settings = settings_to_save(self._settings, self._backend, bool(self._sentencepiece))
         source = self.template.saved_source
         # Both places, since older readers know only the first and newer ones prefer the second.
-        write_json(folder / "tokenizer_config.json", {**self._settings, "chat_template": source})
+        write_json(folder / "tokenizer_config.json", {**settings, "chat_template": source})
         write_text(folder / "chat_template.jinja", source)
 
     def _with_source(self, source: str) -> "Tokenizer":

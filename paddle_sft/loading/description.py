@@ -9,6 +9,7 @@ from pathlib import Path
 from paddle_sft.config.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, DESCRIPTION_FILES, model_folder, read_json_object
 from paddle_sft.config.settings import SettingError, SFTConfig
 from paddle_sft.data.tokenizer import Tokenizer
+from paddle_sft.data.tokenizer_sources import can_read
 from paddle_sft.errors import InputError
 from paddle_sft.loading.source import ModelSource
 from paddle_sft.loading.tokenizer_files import tokenizer_folder
@@ -49,7 +50,7 @@ def model_source(config: SFTConfig) -> ModelSource:
     if adapter_folder:
         stored = read_adapter(adapter_folder, base_architecture, _with_adapters_notes)
         architecture = stored.architecture
-        folder = adapter_folder if (adapter_folder / "tokenizer.json").exists() else folder
+        folder = adapter_folder if can_read(adapter_folder) else folder
     tokenizer = Tokenizer(tokenizer_folder(folder))
     known = min(len(tokenizer), architecture.vocab_size)
     if len(tokenizer) > known:

@@ -7,20 +7,22 @@ from typing import TYPE_CHECKING
 import xxhash
 from tokenizers import AddedToken, Tokenizer
 
+from paddle_sft.config.hub import SENTENCEPIECE_MODEL, read_json_object
+from paddle_sft.data.tokenizer_sources import can_read
 from paddle_sft.errors import InputError, require_paddle
 from paddle_sft.files import replacing, user_cache, write_text
 
 if TYPE_CHECKING:
     from paddlenlp.transformers import PretrainedTokenizer
 
-_VOCABULARIES = ("sentencepiece.bpe.model", "tokenizer.model", "vocab.json", "merges.txt")
+_VOCABULARIES = ("sentencepiece.bpe.model", SENTENCEPIECE_MODEL, "vocab.json", "merges.txt")
 _PROBE = "She said: the 12 hens, 你好!\nYes."
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.json")
 
 
 def tokenizer_folder(folder: Path) -> Path:
     """The folder itself, or else a conversion in the user's cache. Only converting imports Paddle."""
-    if (folder / "tokenizer.json").exists() or not any((folder / name).exists() for name in _VOCABULARIES):
+    if not _needs_paddlenlp(folder):
         return folder
     files = [folder / name for name in (*_VOCABULARIES, *_SETTINGS) if (folder / name).exists()]
     converted = user_cache() / f"tokenizer-{xxhash.xxh3_128_hexdigest(b''.join(map(Path.read_bytes, files)))}"
@@ -40,6 +42,15 @@ def tokenizer_folder(folder: Path) -> Path:
             for file in (file for file in files if file.name in _SETTINGS and file.name != "special_tokens_map.json"):
                 (scratch / file.name).write_bytes(file.read_bytes())
     return converted
+
+
+def _needs_paddlenlp(folder: Path) -> bool:
+    if can_read(folder):
+        return False
+    # Its class for Llama 3 has a file of that name too, in tiktoken's format.
+    name = read_json_object(folder / "tokenizer_config.json", optional=True).get("tokenizer_class")
+    own = [file for file in _VOCABULARIES if file != SENTENCEPIECE_MODEL or name == "Llama3Tokenizer"]
+    return any((folder / file).exists() for file in own)
 
 
 def write_fast_tokenizer(tokenizer: "PretrainedTokenizer", folder: Path) -> None:

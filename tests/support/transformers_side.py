@@ -193,6 +193,16 @@ def render_rows(request):
     return [[render(template, row) for row in rows] for template, rows in request["jobs"]]
 
 
+def encode_texts(request):
+    """Each folder's ids, without and with what its tokenizer puts around a text, and its number of tokens."""
+    results = {}
+    for name, (folder, options) in request["folders"].items():
+        tokenizer = AutoTokenizer.from_pretrained(folder, **options)
+        ids = [tokenizer(request["texts"], add_special_tokens=adds)["input_ids"] for adds in (False, True)]
+        results[name] = [*ids, len(tokenizer)]
+    return results
+
+
 def kept_tokens(request):
     warpers = {
         "temperature": transformers.TemperatureLogitsWarper,
