@@ -61,6 +61,7 @@ class CompiledDecoding:
     def _prepared(self, layer: DecoderLayer) -> _Layer:
         spec, weights = layer.spec, dict(layer.named_parameters())
         attention, mlp = spec.attention, spec.mlp
+        assert isinstance(attention, AttentionSpec)
         assert isinstance(mlp, MLPSpec)
         linears = [f"{of.name}.{p.name}" for of in (attention, mlp) for p in of.parts() if isinstance(p, LinearSpec)]
         names = [f"{name}.{kind}" for name in linears for kind in ("weight", "bias")]
@@ -88,5 +89,6 @@ class CompiledDecoding:
 
 def _norms(spec: LayerSpec) -> dict[str, NormSpec]:
     """By name within the layer. The C code takes one epsilon for all."""
+    assert isinstance(spec.attention, AttentionSpec)
     of_heads = {f"{spec.attention.name}.{norm.name}": norm for norm in spec.attention.qk_norms or ()}
     return {norm.name: norm for norm in (spec.attention_norm, spec.mlp_norm) if norm} | of_heads

@@ -1,6 +1,7 @@
 """How rows lie in a flat run of tokens. Attention runs per row, so rows cannot see each other and none is padded."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import pairwise
 from typing import Protocol
 
@@ -8,6 +9,8 @@ import numpy as np
 import paddle
 
 from paddle_sft.kernels.attention import Bounds, Softmax, attend, attend_portably
+from paddle_sft.kernels.convolution import Neighbours, convolve
+from paddle_sft.kernels.delta_rule import Chunks, DeltaInputs, delta_rule, delta_rule_with_states
 
 # If rows have less than this share of their tokens in common, moving the others about costs more than it saves.
 _WORTH_SHARING = 0.02
@@ -24,6 +27,12 @@ class Layout(Protocol):
         self, layer: int, query: paddle.Tensor, key: paddle.Tensor, value: paddle.Tensor, softmax: Softmax
     ) -> paddle.Tensor:
         """Tensors are `[tokens, heads, head_dim]`, the queries already scaled. Returns `[tokens, heads * head_dim]`."""
+
+    def convolve(self, layer: int, flat: paddle.Tensor, taps: paddle.Tensor) -> paddle.Tensor:
+        """A delta net's causal convolution of `[tokens, channels]` with `[width, channels]`, in float32."""
+
+    def recur(self, layer: int, inputs: DeltaInputs) -> paddle.Tensor:
+        """A delta net's recurrence. Returns `[tokens, heads, value_dim]`."""
 
 
 class Segments:
@@ -44,11 +53,25 @@ class Segments:
             return attend(query, key, value, self._bounds, softmax.window, softmax.drop)
         return attend_portably(query, key, value, self._bounds, softmax)
 
+    def convolve(self, layer: int, flat: paddle.Tensor, taps: paddle.Tensor) -> paddle.Tensor:
+        return convolve(flat, taps, self.neighbours)
+
+    def recur(self, layer: int, inputs: DeltaInputs) -> paddle.Tensor:
+        return delta_rule(inputs, self.chunks)
+
+    @cached_property
+    def neighbours(self) -> Neighbours:
+        return Neighbours(self.lengths)
+
+    @cached_property
+    def chunks(self) -> Chunks:
+        return Chunks(self.lengths)
+
 
 class SharedPrefixes:
     """Rows that start alike, as all with one system prompt do, have the same states there. Those are computed once.
 
-    This is a causal `Layout` for `ids`, the tokens that are left. Only attention sees each row whole.
+    This is a causal `Layout` for `ids`, the tokens that are left. Only attention and the delta net see each row whole.
     """
 
     def __init__(self, rows: Sequence[np.ndarray], may_share: bool = True) -> None:
@@ -69,6 +92,27 @@ class SharedPrefixes:
             return self._whole.attend(layer, query, key, value, softmax)
         query, key, value = (paddle.gather(tensor, self._slots) for tensor in (query, key, value))
         return paddle.gather(self._whole.attend(layer, query, key, value, softmax), self._kept)
+
+    def convolve(self, layer: int, flat: paddle.Tensor, taps: paddle.Tensor) -> paddle.Tensor:
+        return self._shared(self._whole.convolve(layer, self._by_row(flat), taps))
+
+    def recur(self, layer: int, inputs: DeltaInputs) -> paddle.Tensor:
+        return self._shared(self._whole.recur(layer, DeltaInputs(*map(self._by_row, inputs))))
+
+    def last_windows(self, flat: paddle.Tensor, width: int) -> paddle.Tensor:
+        """The last `width` inputs of each row's convolution."""
+        return self._whole.neighbours.last_windows(self._by_row(flat), width)
+
+    def recur_with_states(self, inputs: DeltaInputs) -> tuple[paddle.Tensor, paddle.Tensor]:
+        """What `recur` gives, and each row's last state."""
+        output, states = delta_rule_with_states(DeltaInputs(*map(self._by_row, inputs)), self._whole.chunks)
+        return self._shared(output), states
+
+    def _by_row(self, shared: paddle.Tensor) -> paddle.Tensor:
+        return shared if len(self.ids) == len(self.slots) else paddle.gather(shared, self._slots)
+
+    def _shared(self, by_row: paddle.Tensor) -> paddle.Tensor:
+        return by_row if len(self.ids) == len(self.slots) else paddle.gather(by_row, self._kept)
 
 
 def _first_occurrences(rows: Sequence[np.ndarray]) -> np.ndarray:

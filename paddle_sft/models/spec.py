@@ -156,6 +156,48 @@ class LatentAttentionSpec(AttentionSpec):
 
 
 @dataclass(frozen=True)
+class DeltaNetSpec:
+    """A gated delta net, in place of attention: a short causal convolution, and then a state for each value head."""
+
+    name: ClassVar[str] = "linear_attn"
+    rotary: ClassVar[None] = None
+    dropout: ClassVar[float] = 0.0
+    hidden_size: int
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+    # Of the norm of each head's output.
+    epsilon: float
+    # `in_proj_qkvz` and `in_proj_ba`, each ordered by key head, stand for the four input projections.
+    is_fused_by_head: bool = False
+
+    @property
+    def group(self) -> int:
+        """How many consecutive value heads a key head serves."""
+        return self.value_heads // self.key_heads
+
+    def parts(self) -> list[Weighted]:
+        hidden, heads = self.hidden_size, self.value_heads
+        keys, values = self.key_heads * self.key_dim, heads * self.value_dim
+        convolved = {"q": keys, "k": keys, "v": values}
+        channels = sum(convolved.values())
+        if self.is_fused_by_head:
+            inputs = _widening(hidden, {"in_proj_qkvz": channels + values, "in_proj_ba": 2 * heads}, False, None)
+        else:
+            others = {"in_proj_z": values, "in_proj_b": heads, "in_proj_a": heads}
+            inputs = _widening(hidden, convolved, False, "in_proj_qkv") + _widening(hidden, others, False, None)
+        return [
+            *inputs,
+            TensorSpec("conv1d.weight", (channels, 1, self.conv_width), True, tuple(convolved.values())),
+            *(TensorSpec(name, (heads,), is_split=True) for name in ("A_log", "dt_bias")),
+            NormSpec("norm", self.value_dim, self.epsilon),
+            LinearSpec("out_proj", values, hidden, split="row"),
+        ]
+
+
+@dataclass(frozen=True)
 class ClampedGate:
     """(up + 1) * gate * sigmoid(slope * gate), with the gate at most `limit` and up within ±`limit`."""
 
@@ -238,7 +280,7 @@ class LayerSpec:
     """Two branches, each of which reads the residual stream through its norm and adds its output to the stream."""
 
     attention_norm: NormSpec | None
-    attention: AttentionSpec
+    attention: AttentionSpec | DeltaNetSpec
     mlp_norm: NormSpec | None
     mlp: MLPSpec | ExpertsSpec
     # On each branch's output, in this order.
@@ -247,12 +289,12 @@ class LayerSpec:
     residual_dropout: float = 0.0
     residual_scale: float = 1.0
 
-    def parts(self) -> list[Weighted | AttentionSpec | MLPSpec | ExpertsSpec]:
+    def parts(self) -> list[Weighted | AttentionSpec | DeltaNetSpec | MLPSpec | ExpertsSpec]:
         attending = self.attention_norm, self.attention, self.attention_output_norm
         return [part for part in (*attending, self.mlp_norm, self.mlp, self.mlp_output_norm) if part]
 
 
-Composite = LayerSpec | AttentionSpec | MLPSpec | ExpertsSpec
+Composite = LayerSpec | AttentionSpec | DeltaNetSpec | MLPSpec | ExpertsSpec
 
 
 @dataclass(frozen=True)

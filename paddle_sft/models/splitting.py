@@ -5,7 +5,7 @@ import math
 from paddle_sft.config.combinations import Degrees
 from paddle_sft.config.settings import SettingError
 from paddle_sft.models.shapes import layer_modules
-from paddle_sft.models.spec import ExpertsSpec, ModelSpec, Weighted
+from paddle_sft.models.spec import DeltaNetSpec, ExpertsSpec, ModelSpec, Weighted
 
 
 def tensor_parallel_plan(architecture: ModelSpec) -> dict[str, Weighted]:
@@ -33,16 +33,21 @@ def check_splits(architecture: ModelSpec, degrees: Degrees) -> None:
             "cannot slice the packed weights of a quantized model; use data ranks or pipeline_parallel_degree",
         )
     mlps = [layer.mlp.expert if isinstance(layer.mlp, ExpertsSpec) else layer.mlp for layer in architecture.layers]
-    heads = math.gcd(*(layer.attention.heads for layer in architecture.layers))
-    kv_heads = math.gcd(*(layer.attention.kv_heads for layer in architecture.layers))
-    columns = math.gcd(*(mlp.intermediate_size for mlp in mlps))
-    common = math.gcd(heads, kv_heads, columns)
+    mixers = [layer.attention for layer in architecture.layers]
+    attentions = [mixer for mixer in mixers if not isinstance(mixer, DeltaNetSpec)]
+    sizes = {
+        "num_attention_heads": math.gcd(*(attention.heads for attention in attentions)),
+        "num_key_value_heads": math.gcd(*(attention.kv_heads for attention in attentions)),
+        "linear_num_key_heads": math.gcd(*(mixer.key_heads for mixer in mixers if isinstance(mixer, DeltaNetSpec))),
+        "intermediate_size": math.gcd(*(mlp.intermediate_size for mlp in mlps)),
+    }
+    common = math.gcd(*sizes.values())
     if common % degrees.tensor:
         possible = ", ".join(str(degree) for degree in range(1, common + 1) if common % degree == 0)
+        *others, last = (f"{field} ({size})" for field, size in sizes.items() if size)
         raise SettingError(
             "tensor_parallel_degree",
-            f"{degrees.tensor} must divide the model's num_attention_heads ({heads}), num_key_value_heads "
-            f"({kv_heads}) and intermediate_size ({columns}); it takes {possible}",
+            f"{degrees.tensor} must divide the model's {', '.join(others)} and {last}; it takes {possible}",
         )
     if degrees.pipeline > (layers := architecture.num_layers):
         raise SettingError(

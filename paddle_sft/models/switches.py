@@ -57,7 +57,8 @@ def _outside(spec: object, implemented: Implemented) -> Iterator[str]:
 
 def check_paddlenlp_computes(architecture: ModelSpec) -> None:
     """Refuses `save_format: paddlenlp` for a model that PaddleNLP's class of its family would compute otherwise."""
-    family, attentions = architecture.source["model_type"], [layer.attention for layer in architecture.layers]
+    family = architecture.source["model_type"]
+    attentions = [layer.attention for layer in architecture.layers if isinstance(layer.attention, AttentionSpec)]
     lacks = {
         f"the family {family}": family not in _IN_PADDLENLP,
         # It ignores a window, which is right only if no row can be longer.

@@ -51,6 +51,7 @@ class Walk:
         """The block's sites, in the order in which it reaches them. `hidden` ends as the block's output."""
         assert block.spec.attention_norm
         assert block.spec.mlp_norm
+        assert isinstance(block.spec.attention, AttentionSpec)
         yield from self._through_attention(block, block.spec.attention, block.spec.attention_norm.name)
         mlp, norm = block.spec.mlp, block.spec.mlp_norm.name
         inputs = [layer_in(block, norm)(hidden) for hidden in self.hidden]

@@ -16,7 +16,7 @@ from paddle_sft.models.shapes import (
     linear_shapes,
     weight_shapes,
 )
-from paddle_sft.models.spec import ExpertsSpec, LayerSpec, ModelSpec
+from paddle_sft.models.spec import DeltaNetSpec, ExpertsSpec, LayerSpec, ModelSpec
 
 # Python with Paddle and PaddleNLP imported, or a GPU's context and workspaces.
 _RUNTIME_BYTES = 0.6e9
@@ -96,7 +96,12 @@ def _values_of_token(architecture: ModelSpec, recomputes: bool, degrees: Degrees
 def _values_in_layer(layer: LayerSpec, degrees: Degrees, on_cpu: bool) -> float:
     attention, mlp = layer.attention, layer.mlp
     dense, experts = (mlp.expert, mlp.per_token) if isinstance(mlp, ExpertsSpec) else (mlp, 0)
-    of_heads = (3 if attention.qk_norms else 2) * (attention.heads + attention.kv_heads) * attention.head_dim
+    if isinstance(attention, DeltaNetSpec):
+        keys, values = attention.key_heads * attention.key_dim, attention.value_heads * attention.value_dim
+        # All but the projections' inputs and outputs is float32, which counts twice beside an accelerator's 16 bits.
+        of_heads = 2 * keys + 4 * values + (1 if on_cpu else 2) * (8 * keys + 4 * values)
+    else:
+        of_heads = (3 if attention.qk_norms else 2) * (attention.heads + attention.kv_heads) * attention.head_dim
     # A CPU computes the gate's output again.
     inner = (2 if on_cpu else 3) * dense.intermediate_size * (experts or 1)
     return (4 + 3 * experts) * attention.hidden_size + (of_heads + inner) / degrees.tensor

@@ -40,6 +40,16 @@ GROUPED_EXPERTS = {
     "routed_scaling_factor": 1.7,
 }
 LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 12, "qk_nope_head_dim": 6, "qk_rope_head_dim": 4}
+DELTA_NET = {
+    "head_dim": 12,
+    "partial_rotary_factor": 0.5,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 7,
+    "linear_value_head_dim": 9,
+    # A head's output can be near 0. With a small epsilon, its norm magnifies float32's rounding to more than 1e-5.
+    "rms_norm_eps": 0.1,
+}
 WINDOW_FIRST = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 CASES = {
     **OLD_CASES,
@@ -143,6 +153,34 @@ CASES = {
         "swiglu_limit": 1.0,
         "rope_scaling": {**YARN, "truncate": False},
         "rope_theta": 400.0,
+    },
+    "qwen3_next": {
+        "model_type": "qwen3_next",
+        **DELTA_NET,
+        **QWEN_EXPERTS,
+        "shared_expert_intermediate_size": 24,
+        "full_attention_interval": 2,
+        "mlp_only_layers": [1],
+        "attention_bias": True,
+    },
+    "qwen3_5_text": {
+        "model_type": "qwen3_5_text",
+        **DELTA_NET,
+        "layer_types": ["full_attention", "linear_attention"],
+        "linear_conv_kernel_dim": 3,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 70.0,
+            "mrope_section": [1, 1, 1],
+            "mrope_interleaved": True,
+        },
+    },
+    "qwen3_5_moe_text": {
+        "model_type": "qwen3_5_moe_text",
+        **DELTA_NET,
+        **QWEN_EXPERTS,
+        "shared_expert_intermediate_size": 8,
+        "full_attention_interval": 2,
     },
 }
 

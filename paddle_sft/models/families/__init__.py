@@ -38,6 +38,9 @@ _MODEL_TYPES = (
     "olmo3",
     "deepseek_v3",
     "gpt_oss",
+    "qwen3_next",
+    "qwen3_5_text",
+    "qwen3_5_moe_text",
 )
 FAMILIES: dict[str, type[Family]] = {name: import_module(f"{__name__}.{name}").Config for name in _MODEL_TYPES}
 # Multimodal folders, whose text model is of one of those.

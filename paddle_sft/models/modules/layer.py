@@ -10,10 +10,12 @@ from paddle_sft.kernels.rotation import Angles
 from paddle_sft.models.layouts import Layout
 from paddle_sft.models.modules.attention import Attention, LatentAttention
 from paddle_sft.models.modules.basic import add_part
+from paddle_sft.models.modules.delta_net import DeltaNet
 from paddle_sft.models.modules.experts import Dispatch, MixtureOfExperts
 from paddle_sft.models.modules.mlp import GatedMLP
 from paddle_sft.models.spec import (
     AttentionSpec,
+    DeltaNetSpec,
     ExpertsSpec,
     LatentAttentionSpec,
     LayerSpec,
@@ -24,7 +26,11 @@ from paddle_sft.models.spec import (
 from paddle_sft.parallel.group import Group
 from paddle_sft.parallel.tensor import enter_region, leave_region, whole_from_region
 
-_MIXERS: dict[type, type[nn.Layer]] = {AttentionSpec: Attention, LatentAttentionSpec: LatentAttention}
+_MIXERS: dict[type, type[nn.Layer]] = {
+    AttentionSpec: Attention,
+    LatentAttentionSpec: LatentAttention,
+    DeltaNetSpec: DeltaNet,
+}
 
 
 @dataclass(frozen=True)

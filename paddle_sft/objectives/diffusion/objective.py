@@ -12,7 +12,7 @@ from paddle_sft.data.examples import Example
 from paddle_sft.data.rows import Row
 from paddle_sft.data.tokenizer import Tokenizer
 from paddle_sft.errors import InputError
-from paddle_sft.models.spec import ModelSpec
+from paddle_sft.models.spec import DeltaNetSpec, ModelSpec
 from paddle_sft.objectives.base import AnswerSampler, LoadFrozen, Objective
 from paddle_sft.objectives.diffusion import spans
 from paddle_sft.objectives.diffusion.settings import FIELD, TIMESTEP, Diffusion, read_reward_architecture, settings_of
@@ -38,6 +38,9 @@ class SimplexDiffusion(Objective[spans.SpanKeys]):
         return self.restored(replace(architecture, notes={FIELD: {**start, **given}}))
 
     def restored(self, architecture: ModelSpec) -> ModelSpec:
+        if any(isinstance(layer.attention, DeltaNetSpec) for layer in architecture.layers):
+            problem = "simplex_diffusion lets tokens see later ones, which this model's gated delta nets cannot"
+            raise SettingError("objective", f"{problem}; use a model with attention in every layer")
         settings = settings_of(architecture)
         timestep = {} if settings.disable_timestep_embed else {TIMESTEP: (architecture.hidden_size,)}
         return replace(architecture, is_causal=False, extra_weights=timestep, notes={FIELD: settings.model_dump()})
