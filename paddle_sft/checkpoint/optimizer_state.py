@@ -116,11 +116,13 @@ class _PartsOfRanks:
         pieces = []
         for placement, entry in self._parts[name]:
             for box in placement.boxes():
-                pairs = zip(index, box.place, strict=True)
-                common = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
-                if min(shape_of(common)) > 0:
-                    stored = entry._replace(shape=box.shape, offset=entry.offset + 4 * box.start)
-                    pieces.append((_within(index, common), partial(stored.read, _within(box.place, common))))
+                stored = entry._replace(shape=box.shape, offset=entry.offset + 4 * box.start)
+                for piece in box.pieces:
+                    pairs = zip(index, piece.place, strict=True)
+                    common = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
+                    if min(shape_of(common)) > 0:
+                        in_box = _moved(_within(piece.place, common), piece.within)
+                        pieces.append((_within(index, common), partial(stored.read, in_box)))
         if sum(math.prod(shape_of(place)) for place, _ in pieces) != math.prod(shape_of(index)):
             raise DamagedCheckpointError(self.folder, f"lacks a part of {name}")
         if len(pieces) == 1:
@@ -138,6 +140,10 @@ def _placement_of(stored: JsonObject) -> Placement:
 
 def _within(outer: Index, inner: Index) -> Index:
     return tuple(slice(b.start - a.start, b.stop - a.start) for a, b in zip(outer, inner, strict=True))
+
+
+def _moved(index: Index, to: Index) -> Index:
+    return tuple(slice(a.start + b.start, a.stop + b.start) for a, b in zip(index, to, strict=True))
 
 
 class _WholeTensors:

@@ -21,7 +21,14 @@ from paddle_sft.models.splitting import layers_of_stage, tensor_parallel_plan
 from paddle_sft.parallel.device import is_alone_on_cpu
 from paddle_sft.parallel.group import Group
 from paddle_sft.parallel.pipeline import Activations, send_on
-from paddle_sft.parallel.tensor import Vocabulary, copy_to_region, enter_region
+from paddle_sft.parallel.tensor import (
+    Vocabulary,
+    copy_to_region,
+    enter_region,
+    mark_as_split,
+    sum_gradient_of,
+    sum_within_region,
+)
 from paddle_sft.parallel.topology import Topology
 
 
@@ -53,14 +60,20 @@ def parallelize(model: Decoder, topology: Topology) -> None:
 
 def _replace_by_share(model: Decoder, name: str, part: Weighted, group: Group) -> None:
     if not isinstance(part, TensorSpec):
-        share = linear_share(part, group) if isinstance(part, LinearSpec) else _NormInBranch(part, group)
+        share = linear_share(part, group) if isinstance(part, LinearSpec) else _norm_share(part, group)
         setattr(layer_in(model, name.rpartition(".")[0]), part.name, share)
     elif part.is_split:
         tensor = add_tensor(model, name, replace(part, shape=(part.shape[0] // group.size, *part.shape[1:])))
-        tensor.is_distributed, tensor.split_axis = True, int(len(part.shape) == 2)
+        mark_as_split(tensor, int(len(part.shape) == 2), part.sections)
     else:
         # The layer that held it may just have been replaced.
-        add_tensor(model, name, part)
+        tensor = add_tensor(model, name, part)
+        if not part.is_constant:
+            sum_gradient_of(tensor, group)
+
+
+def _norm_share(spec: NormSpec, group: Group) -> nn.Layer:
+    return _NormOverRanks(spec, group) if spec.spans_heads else _NormInBranch(spec, group)
 
 
 def linear_share(spec: LinearSpec, group: Group) -> nn.Layer:
@@ -159,9 +172,9 @@ class _LinearInBranch(Linear):
         super().__init__(replace(spec, inputs=inputs, outputs=outputs))
         self.split, self.group = spec.split, group
         if spec.split:
-            self.weight.is_distributed, self.weight.split_axis = True, int(spec.split == "column")
+            mark_as_split(self.weight, int(spec.split == "column"), spec.sections)
         if spec.bias and spec.split == "column":
-            self.bias.is_distributed, self.bias.split_axis = True, 0
+            mark_as_split(self.bias, 0, spec.sections)
 
     def forward(self, hidden: paddle.Tensor) -> paddle.Tensor:
         weight, bias = self.weight if self.split else copy_to_region(self.weight, self.group), self.bias
@@ -179,6 +192,22 @@ class _NormInBranch(RMSNorm):
 
     def gain(self) -> paddle.Tensor:
         return copy_to_region(super().gain(), self.group)
+
+
+class _NormOverRanks(RMSNorm):
+    """It has the gains of this rank's heads. Ranks exchange one sum of squares for each token."""
+
+    def __init__(self, spec: NormSpec, group: Group) -> None:
+        super().__init__(replace(spec, size=spec.size // group.size))
+        self.group, self.whole_size = group, spec.size
+        mark_as_split(self.weight, 0)
+
+    def forward(self, hidden: paddle.Tensor) -> paddle.Tensor:
+        with paddle.amp.auto_cast(enable=False):
+            wide = hidden.astype("float32")
+            squares = sum_within_region((wide * wide).sum(-1, keepdim=True), self.group)
+            normed = wide * paddle.rsqrt(squares / self.whole_size + self.epsilon)
+            return (normed * self.gain().astype("float32")).astype(hidden.dtype)
 
 
 class VocabParallelHead(Head):

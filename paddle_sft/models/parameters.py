@@ -96,14 +96,14 @@ def stored_parameters(model: ParallelDecoder) -> dict[str, StoredParameter]:
     stored, group = {}, model.topology.tensor
     constants = constant_names(model.architecture)
     for name, parameter in [*model.named_parameters(), *(b for b in model.named_buffers() if b[0] in constants)]:
-        block, whole, axis, start = tuple(parameter.shape), list(parameter.shape), 0, 0
-        if name not in constants and parameter.is_distributed:
-            axis = parameter.split_axis
+        block = tuple(parameter.shape)
+        placement = Placement(block, block, flat=flat_range(parameter))
+        if getattr(parameter, "is_distributed", False):
+            axis, whole = parameter.split_axis, list(block)
             whole[axis] = model.architecture.vocab_size if name in (EMBEDDING, HEAD) else block[axis] * group.size
-            start = block[axis] * group.rank
-        stored[name] = StoredParameter(
-            name, parameter, Placement(tuple(whole), block, axis, start, flat_range(parameter))
-        )
+            start, sections = block[axis] * group.rank, getattr(parameter, "split_sections", ())
+            placement = Placement(tuple(whole), block, axis, start, placement.flat, sections)
+        stored[name] = StoredParameter(name, parameter, placement)
     return stored
 
 

@@ -27,17 +27,16 @@ class Part:
         return (sums / float(math.prod(self.placement.whole_shape))).sqrt().unbind()
 
     def row_and_column_means(self, values: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
-        (height, width), (top, left) = self.placement.whole_shape, self._corner()
-        rows = self._as_rows(values)
-        own = [_window(rows.sum(1) / width, -top, height), _window(rows.sum(0) / height, -left, width)]
+        (height, width), rows = self.placement.whole_shape, self._as_rows(values)
+        own = [self._in_whole(rows.sum(1) / width, 0), self._in_whole(rows.sum(0) / height, 1)]
         row_means, column_means = self._sum(paddle.concat(own)).split([height, width])
         return row_means, column_means
 
     def scaled(self, values: paddle.Tensor, by_row: paddle.Tensor, by_column: paddle.Tensor) -> paddle.Tensor:
         """Times a factor for each row and each column of the whole. `values` may be overwritten."""
-        rows, (top, left) = self._as_rows(values), self._corner()
-        rows.multiply_(_window(by_row, top, rows.shape[0]).unsqueeze(1))
-        rows.multiply_(_window(by_column, left, rows.shape[1]))
+        rows = self._as_rows(values)
+        rows.multiply_(self._of_whole(by_row, 0, rows.shape[0]).unsqueeze(1))
+        rows.multiply_(self._of_whole(by_column, 1, rows.shape[1]))
         return rows if self.placement.flat is None else _window(rows.flatten(), self._offset(), len(values))
 
     def _sum(self, tensor: paddle.Tensor) -> paddle.Tensor:
@@ -55,19 +54,31 @@ class Part:
     def _offset(self) -> int:
         return (self.placement.flat or (0, 0))[0] % self.placement.block_shape[1]
 
-    def _corner(self) -> tuple[int, int]:
-        """The row and the column of the whole at which `_as_rows` starts."""
+    def _in_whole(self, vector: paddle.Tensor, axis: int) -> paddle.Tensor:
+        """From a value for each row or column of `_as_rows` to one for each of the whole."""
+        return _rearranged(vector, self._runs(axis, len(vector)), self.placement.whole_shape[axis])
+
+    def _of_whole(self, vector: paddle.Tensor, axis: int, length: int) -> paddle.Tensor:
+        """The way back."""
+        return _rearranged(vector, [(whole, own) for own, whole in self._runs(axis, length)], length)
+
+    def _runs(self, axis: int, length: int) -> list[tuple[slice, slice]]:
         placement = self.placement
-        first_row = (placement.flat or (0, 0))[0] // placement.block_shape[1]
-        return (first_row + placement.start, 0) if placement.axis == 0 else (first_row, placement.start)
+        first = (placement.flat or (0, 0))[0] // placement.block_shape[1] if axis == 0 else 0
+        return list(placement.runs(axis, range(first, first + length)))
 
 
 def _window(vector: paddle.Tensor, start: int, length: int) -> paddle.Tensor:
     """`length` values from `start` on. Whatever lies outside the vector is zero."""
-    if (start, length) == (0, len(vector)):
-        return vector
-    window = paddle.zeros([length], vector.dtype)
     low, high = max(0, start), min(len(vector), start + length)
-    if low < high:
-        window[low - start : high - start] = vector[low:high]
-    return window
+    return _rearranged(vector, [(slice(low, high), slice(low - start, high - start))] if low < high else [], length)
+
+
+def _rearranged(vector: paddle.Tensor, moves: list[tuple[slice, slice]], length: int) -> paddle.Tensor:
+    """`length` values: zeros, but for the runs that `moves` takes from the first slice to the second."""
+    if length == len(vector) and moves == [(slice(0, length), slice(0, length))]:
+        return vector
+    result = paddle.zeros([length], vector.dtype)
+    for source, target in moves:
+        result[target] = vector[source]
+    return result

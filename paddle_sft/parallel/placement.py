@@ -1,5 +1,6 @@
 """Which part of a whole tensor a rank holds: reading just that part, and putting the parts together again."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -16,13 +17,20 @@ from paddle_sft.parallel.transfer import to_device, to_host
 Index = tuple[slice, ...]
 
 
+class Piece(NamedTuple):
+    """A rectangle of real values: where it lies in a box, and where in the whole."""
+
+    within: Index
+    place: Index
+
+
 class Box(NamedTuple):
-    """A run of a part's flattened values, from `start` on, that makes a rectangle of the whole."""
+    """A run of a part's flattened values, from `start` on, that makes a rectangle of the block."""
 
     start: int
     shape: tuple[int, ...]
-    # Where it lies in the whole. This is smaller than `shape` where the box ends in padding.
-    place: Index
+    # One for each section that it touches. Padding is in none.
+    pieces: list[Piece]
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,8 @@ class Placement:
     start: int = 0
     # Sharding stage 3: only this range of the flattened block. It too may reach past the end.
     flat: tuple[int, int] | None = None
+    # Of a fused tensor: the widths of its parts along `axis`. Block n is then the nth share of each, in order.
+    sections: tuple[int, ...] = ()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -44,12 +54,12 @@ class Placement:
         row_size = math.prod(self.block_shape[1:])
         first, stop = self.flat or (0, math.prod(self.block_shape))
         rows = range(first // row_size, math.ceil(stop / row_size))
-        index = self._in_whole([rows, *map(range, self.block_shape[1:])])
-        if not all(shape_of(index)):
+        if not (pieces := self._pieces([rows, *map(range, self.block_shape[1:])])):
             return paddle.zeros(self.shape, "float32")
-        block, shape = to_device(read(index)), (len(rows), *self.block_shape[1:])
-        if shape != shape_of(index):
-            padding = [side for size, real in zip(shape, shape_of(index), strict=True) for side in (0, size - real)]
+        values, shape = [to_device(read(piece.place)) for piece in pieces], (len(rows), *self.block_shape[1:])
+        block = values[0] if len(values) == 1 else paddle.concat([v.astype("float32") for v in values], self.axis)
+        if shape != tuple(block.shape):
+            padding = [side for size, real in zip(shape, block.shape, strict=True) for side in (0, size - real)]
             block = F.pad(block.astype("float32"), padding)
         offset = first - rows.start * row_size
         return block if self.flat is None else block.flatten()[offset : offset + stop - first].clone()
@@ -59,18 +69,34 @@ class Placement:
         size, start = math.prod(self.block_shape), 0
         first, stop = self.flat or (0, size)
         for spans in _rectangles(self.block_shape, first, min(stop, size)):
-            box = Box(start, tuple(map(len, spans)), self._in_whole(spans))
+            box = Box(start, tuple(map(len, spans)), self._pieces(spans))
             start += math.prod(box.shape)
-            if all(shape_of(box.place)):
+            if box.pieces:
                 yield box
 
-    def _in_whole(self, spans: list[range]) -> Index:
-        """Where a rectangle of the block has real values."""
-        index = []
-        for axis, (span, block, whole) in enumerate(zip(spans, self.block_shape, self.whole_shape, strict=True)):
-            shift = self.start if axis == self.axis else 0
-            index.append(slice(low := span.start + shift, max(low, min(min(span.stop, block) + shift, whole))))
-        return tuple(index)
+    def runs(self, axis: int, span: range) -> Iterator[tuple[slice, slice]]:
+        """The real values of a span of the block along one axis: where they lie in the span, and in the whole."""
+        for first, length, in_whole in self._shares(axis):
+            low = max(span.start, first)
+            high = min(span.stop, first + min(length, self.whole_shape[axis] - in_whole))
+            if low < high:
+                yield slice(low - span.start, high - span.start), slice(low - first + in_whole, high - first + in_whole)
+
+    def _shares(self, axis: int) -> Iterator[tuple[int, int, int]]:
+        """Of each section's: its start in the block, its length, and its start in the whole."""
+        block = self.block_shape[axis]
+        if axis != self.axis or not self.sections:
+            yield 0, block, self.start if axis == self.axis else 0
+            return
+        rank, ranks, before = self.start // block, self.whole_shape[axis] // block, 0
+        for width in self.sections:
+            yield before // ranks, width // ranks, before + rank * width // ranks
+            before += width
+
+    def _pieces(self, spans: list[range]) -> list[Piece]:
+        """Of a rectangle of the block."""
+        by_axis = (self.runs(axis, span) for axis, span in enumerate(spans))
+        return [Piece(*zip(*runs, strict=True)) for runs in itertools.product(*by_axis)]
 
 
 # Name -> which part of that tensor a rank has, and its values.
@@ -129,5 +155,6 @@ def assemble(shape: tuple[int, ...], parts: Iterator[tuple[Placement, paddle.Ten
         flat = part.detach().flatten()
         for box in placement.boxes():
             values = to_host(flat[box.start : box.start + math.prod(box.shape)].reshape(box.shape), transposed)
-            whole[box.place[::order]] = values[tuple(map(slice, shape_of(box.place)))[::order]]
+            for piece in box.pieces:
+                whole[piece.place[::order]] = values[piece.within[::order]]
     return whole

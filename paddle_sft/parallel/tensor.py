@@ -23,6 +23,21 @@ def copy_to_region(tensor: paddle.Tensor, group: Group) -> paddle.Tensor:
     return mp_ops._c_identity(tensor, group=group.handle)
 
 
+def sum_gradient_of(weight: paddle.Tensor, group: Group) -> None:
+    """As if every use of `weight`, from now on, went through `copy_to_region`."""
+    weight.register_hook(lambda grad: group.sum_(grad.contiguous().clone()))
+
+
+def sum_within_region(term: paddle.Tensor, group: Group) -> paddle.Tensor:
+    """The sum of all ranks' terms, which each goes on to use for its own part. So the gradient is summed too."""
+    return copy_to_region(mp_ops._mp_allreduce(term, group=group.handle), group)
+
+
+def mark_as_split(weight: paddle.Tensor, axis: int, sections: tuple[int, ...] = ()) -> None:
+    """The first two are fleet's attributes. `sections` are the widths of a fused weight's parts, in the whole."""
+    weight.is_distributed, weight.split_axis, weight.split_sections = True, axis, sections
+
+
 def enter_region(hidden: paddle.Tensor, group: Group) -> paddle.Tensor:
     return hidden if group.size == 1 else copy_to_region(_as_multiplied(hidden), group)
 

@@ -82,7 +82,8 @@ class Adapter:
         is_row = shape.split == "row"
         linear.lora_A = linear_share(LinearSpec("lora_A", shape.inputs, rank, split="row" if is_row else None), group)
         linear.lora_B = linear_share(
-            LinearSpec("lora_B", rank, shape.outputs, split=None if is_row else shape.split), group
+            LinearSpec("lora_B", rank, shape.outputs, split=None if is_row else shape.split, sections=shape.sections),
+            group,
         )
         drop = partial(F.dropout, p=self.spec.dropout)
         if group.size > 1 and not is_row:

@@ -6,6 +6,7 @@ from threading import Barrier
 
 import ml_dtypes
 import numpy as np
+import paddle
 import pytest
 
 from paddle_sft import InputError
@@ -13,21 +14,29 @@ from paddle_sft.arrays import in_row_order
 from paddle_sft.checkpoint.optimizer_state import open_state, write_state
 from paddle_sft.files import checksum_of
 from paddle_sft.formats import tensor_writing
+from paddle_sft.parallel.group import Group
+from paddle_sft.parallel.part import Part
 from paddle_sft.parallel.placement import Placement, assemble
 from paddle_sft.parallel.transfer import to_host
 from tests.support.checkpoints import read_state
 
 
 def random_whole(random):
-    return random.normal(size=random.integers(1, 20, random.integers(1, 4))).astype(np.float32)
+    return random.normal(size=random.choice([*range(1, 20), *[12] * 12], random.integers(1, 4))).astype(np.float32)
 
 
 def random_placements(random, shape):
     axis, tensor, shards = (int(random.integers(*limits)) for limits in [(len(shape),), (1, 5), (1, 5)])
     block = tuple(math.ceil(size / tensor) if i == axis else size for i, size in enumerate(shape))
     length = math.ceil(math.prod(block) / shards) + int(random.integers(3))
+    sections = ()
+    if shape[axis] % tensor == 0:
+        # Up to three, as in a fused layer.
+        ends = np.unique([*random.integers(1, block[axis] + 1, 2), block[axis]])
+        sections = tuple((tensor * np.diff(ends, prepend=0)).tolist())
+    flats = [(n * length, (n + 1) * length) if shards > 1 else None for n in range(shards)]
     return [
-        Placement(shape, block, axis, rank * block[axis], (n * length, (n + 1) * length) if shards > 1 else None)
+        Placement(shape, block, axis, rank * block[axis], flats[n], sections)
         for rank, n in random.permutation(list(np.ndindex(tensor, shards))).tolist()
     ]
 
@@ -85,6 +94,26 @@ def test_state_that_any_ranks_wrote_is_read_by_any_others(seed, tmp_path):
     for placement in random_placements(random, whole.shape):
         found = placement.cut(lambda index: state.read("m/w", index))
         np.testing.assert_array_equal(found.numpy(), placement.cut(whole.__getitem__).numpy())
+
+
+class SumOfParts:
+    """Stands for both groups of ranks: the sums are taken by the test."""
+
+    tensor = shards = Group()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_parts_of_a_matrix_give_the_means_and_take_the_factors_of_the_whole(seed):
+    random = np.random.default_rng(seed)
+    whole = random.normal(size=random.choice([7, 12, 24], 2)).astype(np.float32)
+    factors = [random.normal(size=size).astype(np.float32) for size in whole.shape]
+    scaled, means = whole * factors[0][:, None] * factors[1], 0
+    for placement in random_placements(random, whole.shape):
+        part = Part(placement, SumOfParts)
+        means += paddle.concat(part.row_and_column_means(placement.cut(whole.__getitem__))).numpy()
+        found = part.scaled(placement.cut(whole.copy().__getitem__), *map(paddle.to_tensor, factors))
+        np.testing.assert_allclose(found.numpy(), placement.cut(scaled.__getitem__).numpy(), atol=1e-6)
+    np.testing.assert_allclose(means, [*whole.mean(1), *whole.mean(0)], atol=1e-6)
 
 
 def halves():

@@ -8,6 +8,15 @@ import numpy as np
 from safetensors import safe_open
 
 
+def places_in_whole(part):
+    """Of each index of the block, along the axis that is split."""
+    block, sections = part["block_shape"][part["axis"]], part.get("sections")
+    if not sections:
+        return part["start"] + np.arange(block)
+    of_sections = np.split(np.arange(sum(sections)), np.cumsum(sections)[:-1])
+    return np.concatenate([np.split(one, sum(sections) // block)[part["start"] // block] for one in of_sections])
+
+
 def read_state(checkpoint):
     """Each tensor whole, laid out like its parameter. Every value must be in the files exactly once."""
     wholes, counts = {}, defaultdict(int)
@@ -17,7 +26,7 @@ def read_state(checkpoint):
                 values, size = file.get_tensor(name).ravel(), math.prod(part["block_shape"])
                 first, stop = part["flat"] or (0, size)
                 places = np.array(np.unravel_index(np.arange(first, min(stop, size)), part["block_shape"]))
-                places[part["axis"]] += part["start"]
+                places[part["axis"]] = places_in_whole(part)[places[part["axis"]]]
                 is_real = (part["whole_shape"] > places.T).all(1)
                 whole = wholes.setdefault(name, np.full(part["whole_shape"], np.nan, np.float32))
                 whole[tuple(places[:, is_real])] = values[: len(is_real)][is_real]
