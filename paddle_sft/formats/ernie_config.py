@@ -17,6 +17,7 @@ _HINTS = re.compile(
 _IMPLIED: dict[str, tuple[object, ...]] = {
     "use_rmsnorm": (True,),
     "compression_ratio": (1,),
+    "scale_qk_coeff": (1,),
     "moe_gate": ("topk", "top2", "topk_fused", "top2_fused"),
     "moe_gate_act": ("softmax",),
     "moe_norm_gate_logits": (True,),
@@ -25,9 +26,8 @@ _IMPLIED: dict[str, tuple[object, ...]] = {
         ["add_tail_layers", "cachekv_quant", "is_quantized", "moe_group_experts", "moe_use_hard_gate"], (False,)
     ),
 }
-# The converter leaves none of these in a file for transformers.
-_MARKS = {"use_rmsnorm", "fuse_rms_norm", "paddleformers_version"}
-# Where those tools fill in another value than transformers would.
+# ERNIEKit's files have this field, and its converter drops it. It fills in other defaults than transformers does.
+_MARK = "use_rmsnorm"
 _DEFAULTS = {"tie_word_embeddings": False, "rms_norm_eps": 1e-6, "rope_theta": 10_000}
 _EXPERT_DEFAULTS = {"moe_num_shared_experts": 0, "moe_layer_start_index": 0, "moe_layer_interval": 2, "moe_k": 2}
 
@@ -37,10 +37,12 @@ def in_transformers_terms(source: JsonObject) -> JsonObject:
         if source.get(name) not in (None, *values):
             problem = f"{repr(source[name])[:60]} is not implemented for {source['model_type']}, only {values[0]!r}"
             raise InputError(f"{name}: {problem}")
-    if source.keys() & _MARKS:
+    if _MARK in source:
         own = _EXPERT_DEFAULTS if source["model_type"] == "ernie4_5_moe" else {}
         source = {**_DEFAULTS, **own, **source}
     fields = {name: value for name, value in source.items() if name not in _IMPLIED and not _HINTS.fullmatch(name)}
     if fields.get("architectures") == ["Ernie4_5_ForCausalLM"]:
         fields["architectures"] = ["Ernie4_5ForCausalLM"]
+    if fields.get("hidden_act") == "swiglu":
+        fields["hidden_act"] = "silu"
     return fields
