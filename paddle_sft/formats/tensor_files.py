@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +21,8 @@ _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 
 
 def numpy_type(kind: str) -> np.dtype:
+    if kind not in NAMED_TYPES and not re.fullmatch(r"[FIU](8|16|32|64)", kind):
+        raise InputError(f"model_name_or_path: has tensors of the type {kind}, which is not read; use the float model")
     return np.dtype(NAMED_TYPES.get(kind) or f"<{kind[0].lower()}{int(kind[1:]) // 8}")
 
 

@@ -14,6 +14,7 @@ from paddle_sft.errors import InputError
 from paddle_sft.loading.source import ModelSource
 from paddle_sft.loading.tokenizer_files import tokenizer_folder
 from paddle_sft.models.families import read_architecture
+from paddle_sft.models.model_files import tied_as_stored
 from paddle_sft.models.spec import ModelSpec
 from paddle_sft.models.switches import check_paddlenlp_computes
 from paddle_sft.objectives.registry import OBJECTIVES, objective_of, with_notes
@@ -30,7 +31,7 @@ _NOT_WHEN_TRAINING = (
 
 def read_spec(folder: Path) -> ModelSpec:
     """The spec of the `config.json` in `folder`, with the notes that an objective has stored there."""
-    architecture = read_architecture(folder, OBJECTIVES)
+    architecture = tied_as_stored(read_architecture(folder, OBJECTIVES), folder)
     try:
         return with_notes(architecture, architecture.notes)
     except InputError as error:

@@ -13,7 +13,7 @@ from paddle_sft.data.tokenizer import Tokenizer
 from paddle_sft.formats.integer_weight import read_integers
 from paddle_sft.formats.tensor_writing import LazyTensor, Tensors
 from paddle_sft.models.model_files import ModelFiles
-from paddle_sft.models.shapes import EMBEDDING, HEAD, linear_schemes, weight_shapes
+from paddle_sft.models.shapes import EMBEDDING, HEAD, constant_names, linear_schemes, weight_shapes
 from paddle_sft.models.spec import ModelSpec
 from paddle_sft.peft.lora_files import StoredAdapter
 from paddle_sft.peft.lora_spec import LORA_A, LORA_B, TOKEN_ROWS, AdapterSpec, rows_name
@@ -88,8 +88,11 @@ class SourceWeights:
                 weight += adapter.scale(module) * self.read(module + LORA_B) @ self.read(module + LORA_A)
             return weight
 
-        shapes = weight_shapes(self._source.architecture)
-        return {name: LazyTensor(shape, dtype, partial(read, name, shape[-1])) for name, shape in shapes.items()}
+        shapes, constants = weight_shapes(self._source.architecture), constant_names(self._source.architecture)
+        return {
+            name: LazyTensor(shape, "float32" if name in constants else dtype, partial(read, name, shape[-1]))
+            for name, shape in shapes.items()
+        }
 
     def _changes_tables(self) -> bool:
         stored = self._source.stored

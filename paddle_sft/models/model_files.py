@@ -2,7 +2,7 @@
 
 import math
 import shutil
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from paddle_sft.formats.tensor_files import TensorFiles
 from paddle_sft.formats.tensor_writing import LazyTensor, Tensors, Written
 from paddle_sft.models.ernie_files import ErnieFiles, in_paddles_layout
 from paddle_sft.models.places import in_their_places, places_in
-from paddle_sft.models.shapes import file_shapes
+from paddle_sft.models.shapes import EMBEDDING, HEAD, file_shapes
 from paddle_sft.models.spec import ModelSpec
 from paddle_sft.models.weight_checks import check_count, check_fit
 
@@ -105,6 +105,24 @@ def _as_floats(files: TensorFiles, architecture: ModelSpec) -> FloatFiles:
     if architecture.layout.has_paddle_form and in_paddles_layout(files, architecture.hidden_size):
         return ErnieFiles(files, architecture)
     return FloatFiles(files, architecture.layout.scaling)
+
+
+def tied_as_stored(architecture: ModelSpec, folder: Path) -> ModelSpec:
+    """A multimodal config may ask for a tie beside a head of its own, as Mistral Small's does. transformers keeps that.
+
+    Until the weights are in `folder`, there is only the config to go by.
+    """
+    layout = architecture.layout
+    if not (layout.wrapper and layout.wrapper["tie_word_embeddings"]):
+        return architecture
+    try:
+        files = TensorFiles(folder, "model")
+    except InputError:
+        return architecture
+    names = [name for table in (EMBEDDING, HEAD) for name in layout.module_names(table) if files.shapes.get(name)]
+    # `check_fit` compares the other rows of a head that starts as the embedding does.
+    starts = {files.read(name, (slice(0, 64),)).tobytes() for name in names}
+    return replace(architecture, tied_embeddings=len(starts) == 1) if starts else architecture
 
 
 def open_model(name_or_path: str | Path, architecture: ModelSpec) -> ModelFiles:

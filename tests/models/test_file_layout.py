@@ -11,6 +11,7 @@ from paddle_sft import InputError, load_model
 from paddle_sft.errors import RunError
 from paddle_sft.formats.file_layout import FileLayout, Naming
 from paddle_sft.formats.tensor_writing import LazyTensor
+from paddle_sft.loading.description import read_spec
 from paddle_sft.models.families import parse_architecture, read_architecture
 from paddle_sft.models.model_files import FolderForm, open_model
 from paddle_sft.models.shapes import weight_shapes
@@ -186,6 +187,22 @@ def test_a_users_readme_stays_and_a_source_that_is_gone_is_named(wrapped, tmp_pa
     with pytest.raises(RunError, match="wrapped no longer has the tensors"):
         model.save_pretrained(tmp_path)
     assert OTHER.keys() < tensors_in(tmp_path).keys()
+
+
+@pytest.mark.parametrize("outer", [{}, {"tie_word_embeddings": True}])
+def test_a_multimodal_model_is_tied_if_its_files_hold_no_head_of_its_own(wrapped, outer):
+    tensors, head = tensors_in(wrapped), "language_model.lm_head.weight"
+    assert not read_spec(rewrite(wrapped, tensors, **outer)).tied_embeddings
+    tensors[head] = tensors["language_model.model.embed_tokens.weight"]
+    assert read_spec(rewrite(wrapped, tensors)).tied_embeddings
+    del tensors[head]
+    assert open_model(wrapped, read_spec(rewrite(wrapped, tensors))).form.carried.keys() == OTHER.keys()
+
+
+def test_a_carried_tensor_of_an_unknown_type_is_refused_as_the_model_loads(wrapped):
+    rewrite(wrapped, {**tensors_in(wrapped), "vision_tower.waves": np.ones(2, np.complex64)})
+    with pytest.raises(InputError, match="C64"):
+        opened(wrapped)
 
 
 def test_a_stray_tensor_inside_the_text_model_is_not_carried(wrapped):

@@ -20,6 +20,8 @@ class Wrapper:
     text_types: ClassVar[tuple[str, ...]]
     # transformers' values for the sizes that `text_config` leaves out.
     text_defaults: ClassVar[dict[str, int]] = {}
+    # Whether transformers ties the head if the outer config does not say.
+    ties: ClassVar[bool] = True
     # Fields of the text model that transformers does not apply inside this class.
     unapplied: ClassVar[tuple[str, ...]] = ()
 
@@ -44,5 +46,6 @@ class Wrapper:
             raise InputError(f"text_config.{error}") from None
         namings = tuple(replace(inner.layout.namings[0], body=body, head=head) for body, head in _PREFIXES)
         wrapper = {name: value for name, value in source.items() if name not in ("text_config", "auto_map")}
+        wrapper.setdefault("tie_word_embeddings", cls.ties)
         layout = replace(inner.layout, namings=namings, wrapper=wrapper)
         return replace(inner, source={**inner.source, **unread}, layout=layout)

@@ -6,3 +6,4 @@ from paddle_sft.models.families.multimodal import Wrapper
 class Config(Wrapper):
     class_name = "Qwen3_5ForConditionalGeneration"
     text_types = ("qwen3_5_text",)
+    ties = False

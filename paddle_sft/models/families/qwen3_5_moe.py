@@ -6,3 +6,4 @@ from paddle_sft.models.families.multimodal import Wrapper
 class Config(Wrapper):
     class_name = "Qwen3_5MoeForConditionalGeneration"
     text_types = ("qwen3_5_moe_text",)
+    ties = False
