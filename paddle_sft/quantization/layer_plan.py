@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -9,21 +10,12 @@ from paddle_sft.config.quantization_keys import QuantizationKeys
 from paddle_sft.config.settings import SettingError
 from paddle_sft.formats.quantized_config import Scheme
 from paddle_sft.models.shapes import linear_shapes
-from paddle_sft.models.spec import AttentionSpec, ExpertsSpec, LayerSpec, MLPSpec, ModelSpec, RotarySpec
-from paddle_sft.models.switches import SCALED_ROPE, Implemented, switches_outside
+from paddle_sft.models.spec import ExpertsSpec, LayerSpec, ModelSpec
+from paddle_sft.quantization.wiring import Tap, branches_of, mlp_taps, mlps_of
 
 logger = logging.getLogger(__name__)
 
 _GROUP_SIZES = (128, 64, 32)
-# The switches with which `Walk` computes what the block does, and a scale that is folded into a site's source changes
-# nothing. A norm whose gain is 1 + w, for example, would need another way to fold.
-_IMPLEMENTED: Implemented = {
-    LayerSpec: "residual_scale",
-    AttentionSpec: "score_scale window dropout qkv_bias output_bias qk_norms",
-    RotarySpec: SCALED_ROPE,
-    MLPSpec: "bias",
-    ExpertsSpec: "count per_token expert",
-}
 
 
 class Linear(NamedTuple):
@@ -38,7 +30,8 @@ class Linear(NamedTuple):
 @dataclass(frozen=True)
 class LayerPlan:
     linears: tuple[Linear, ...]
-    routers: tuple[str, ...]
+    # Routers, and other small layers that always stay float.
+    gates: tuple[str, ...]
     # What `quant_type` asks for.
     scheme: Scheme
     # Layers that are not here stay float.
@@ -46,7 +39,7 @@ class LayerPlan:
 
     @property
     def float_layers(self) -> list[str]:
-        return [*(linear.name for linear in self.linears if linear.name not in self.schemes), *self.routers]
+        return [*(linear.name for linear in self.linears if linear.name not in self.schemes), *self.gates]
 
     def notes(self) -> list[str]:
         has_experts = any(linear.is_expert and linear.name in self.schemes for linear in self.linears)
@@ -70,11 +63,9 @@ class LayerPlan:
 def plan_layers(architecture: ModelSpec, keys: QuantizationKeys) -> LayerPlan:
     if architecture.quantization:
         raise SettingError("model_name_or_path", "is already quantized; give the float model")
-    if unknown := [switch for layer in architecture.layers for switch in switches_outside(layer, _IMPLEMENTED)]:
-        raise SettingError("model_name_or_path", f"has layers with {unknown[0]}, which cannot be quantized")
-    linears, routers = _linears_and_routers(architecture)
+    linears, gates = _linears_and_gates(architecture)
     for entry in keys.skip_list_names:
-        if not any(entry in name for name in ["lm_head", *routers, *(linear.name for linear in linears)]):
+        if not any(entry in name for name in ["lm_head", *gates, *(linear.name for linear in linears)]):
             raise SettingError(
                 "skip_list_names", f"no layer has {entry!r} in its name; they are like {linears[0].name}"
             )
@@ -93,7 +84,7 @@ def plan_layers(architecture: ModelSpec, keys: QuantizationKeys) -> LayerPlan:
         logger.warning(
             "%s stays float beside quantized layers that vLLM fuses it with, so vLLM will not load this", split[0]
         )
-    return LayerPlan(linears, routers, scheme, schemes)
+    return LayerPlan(linears, gates, scheme, schemes)
 
 
 def _scheme(keys: QuantizationKeys, linears: list[Linear]) -> Scheme:
@@ -126,16 +117,25 @@ def _group_size(keys: QuantizationKeys, linears: list[Linear]) -> int:
     )
 
 
-def _linears_and_routers(architecture: ModelSpec) -> tuple[tuple[Linear, ...], tuple[str, ...]]:
-    """A unit is all experts of a mixture, or the layers that read a branch's input, or the one that ends a branch."""
-    linears, routers = [], []
-    for name, part in linear_shapes(architecture).items():
-        index, _, path = name.removeprefix("model.layers.").partition(".")
-        mlp, branch = architecture.layers[int(index)].mlp, name.rpartition(".")[0]
-        if not (isinstance(mlp, ExpertsSpec) and path.startswith(f"{mlp.name}.")):
-            linears.append(Linear(name, part.inputs, part.outputs, branch if part.split == "column" else name))
-        elif path == f"{mlp.name}.{mlp.router.name}":
-            routers.append(name)
-        else:
-            linears.append(Linear(name, part.inputs, part.outputs, name.replace(path, mlp.name), is_expert=True))
-    return tuple(linears), tuple(routers)
+def _linears_and_gates(architecture: ModelSpec) -> tuple[tuple[Linear, ...], tuple[str, ...]]:
+    """A unit is all routed experts of a mixture, or else the layers that share an input."""
+    shapes, linears, gates = linear_shapes(architecture), {}, []
+    for index, layer in enumerate(architecture.layers):
+        prefix = f"model.layers.{index}."
+        for tap, mixture in _taps_of(layer):
+            gates += [prefix + name for name in tap.gates]
+            for name in (prefix + name for name in tap.readers if name not in tap.gates):
+                unit = prefix + (mixture or tap.readers[0])
+                linears[name] = Linear(name, shapes[name].inputs, shapes[name].outputs, unit, mixture is not None)
+    return tuple(linears[name] for name in shapes if name in linears), tuple(gates)
+
+
+def _taps_of(layer: LayerSpec) -> Iterator[tuple[Tap, str | None]]:
+    """Those of a routed expert come with their mixture's name."""
+    for branch in branches_of(layer):
+        if not isinstance(part := branch.part, ExpertsSpec):
+            yield from ((tap, None) for tap in branch.taps())
+            continue
+        yield from ((replace(tap, readers=list(tap.gates)), None) for tap in branch.taps())
+        for path, mlp in mlps_of(part).items():
+            yield from ((tap, None if mlp is part.shared else part.name) for tap in mlp_taps(mlp, path))

@@ -1,6 +1,6 @@
 """Quantizing a model in place, block by block. Each layer is calibrated on what the quantized ones before it give."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import paddle
@@ -11,9 +11,10 @@ from paddle_sft.quantization.calibration import Calibration, EndOfPass
 from paddle_sft.quantization.folding import scale_block
 from paddle_sft.quantization.layer_plan import LayerPlan
 from paddle_sft.quantization.recipe import Recipe
+from paddle_sft.quantization.replay import Tensors
 from paddle_sft.quantization.residence import on_device
 from paddle_sft.quantization.site_quantizer import LayerResult, SiteQuantizer
-from paddle_sft.quantization.sites import Site, Tensors, Walk
+from paddle_sft.quantization.sites import Aims, Walk
 
 
 @dataclass(frozen=True)
@@ -69,10 +70,10 @@ def quantize_blocks(
     del hidden
     with model.evaluating():
         for index, block in model.model.layers.items():
-            prefix, float_residuals = f"model.layers.{index}.", dict[str, Tensors]()
+            prefix, aims = f"model.layers.{index}.", Aims()
             if not recipe.refines:
                 float_walk.hidden = walk.hidden
-            float_sites = _noting_residuals(float_walk, block, float_residuals)
+            float_sites = float_walk.through(block, aims if recipe.refines else None)
             with on_device(block):
                 if recipe.smooth or recipe.awq:
                     scale_block(block, float_sites, recipe, plan.scheme, calibration, dtype)
@@ -83,24 +84,10 @@ def quantize_blocks(
                 for site in walk.through(block):
                     names = [name for name in site.readers if prefix + name in plan.schemes]
                     if names and not site.is_only_scaled:
-                        wanted = float_residuals.get(site.readers[0]) if recipe.refines else None
+                        wanted = aims.pop(site.readers[0], None)
                         results = quantizer.quantize(site, names, plan.schemes[prefix + names[0]], wanted)
                         outcome.layers.update({prefix + name: result for name, result in results})
             outcome.idle_experts.extend(prefix + name for name in walk.idle_experts)
             walk.idle_experts.clear()
             on_block()
     return outcome
-
-
-def _noting_residuals(walk: Walk, block: nn.Layer, residuals: dict[str, Tensors]) -> Iterator[Site]:
-    """Notes, under each site's first reader, the residual stream that it reads or that it leaves behind."""
-    writer = None
-    for site in walk.through(block):
-        if writer:
-            residuals[writer] = walk.hidden
-        writer = site.readers[0] if site.adds_to_residual else None
-        if site.residual is not None and not writer:
-            residuals[site.readers[0]] = site.residual
-        yield site
-    if writer:
-        residuals[writer] = walk.hidden

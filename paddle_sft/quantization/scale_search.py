@@ -34,7 +34,8 @@ class ScaleSearch:
     @property
     def channels(self) -> np.ndarray:
         """Each input's entry in a scale."""
-        return np.arange(len(self.weight)) if self.site.source_channels is None else self.site.source_channels
+        shared = self.site.source.channels if self.site.source else None
+        return np.arange(len(self.weight)) if shared is None else shared
 
     def scale(self, recipe: Recipe) -> np.ndarray:
         """With both methods on, SmoothQuant's scale is one more candidate in AWQ's search."""
@@ -83,7 +84,7 @@ class ScaleSearch:
 
     def _by_channel(self, values: paddle.Tensor) -> paddle.Tensor:
         """The largest value among each channel's inputs, along the first axis."""
-        if self.site.source_channels is None:
+        if not self.site.source or self.site.source.channels is None:
             return values
         ordered = values.index_select(paddle.to_tensor(np.argsort(self.channels, kind="stable")))
         return ordered.reshape([int(self.channels.max()) + 1, -1, *values.shape[1:]]).max(1)

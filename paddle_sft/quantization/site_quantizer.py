@@ -27,7 +27,8 @@ from paddle_sft.quantization.gptq import (
 )
 from paddle_sft.quantization.grid import Grid, best_range, full_range, storable
 from paddle_sft.quantization.recipe import Recipe
-from paddle_sft.quantization.sites import Site, Tensors
+from paddle_sft.quantization.replay import Tensors
+from paddle_sft.quantization.sites import Site
 
 
 @dataclass(frozen=True)
@@ -49,22 +50,22 @@ class SiteQuantizer:
     dtype: str
 
     def quantize(
-        self, site: Site, names: list[str], scheme: Scheme, float_residual: Tensors | None
+        self, site: Site, names: list[str], scheme: Scheme, aim: Tensors | None
     ) -> Iterator[tuple[str, LayerResult]]:
-        """`float_residual` is the float model's residual stream that these layers read, or leave behind."""
+        """`aim` is the float model's entry in `Aims`, if the layers are to be corrected towards it."""
         recipe, weight = self.recipe, side_by_side(self.block, names)
         input_range = self._input_range(site)
         if not (np.isfinite(input_range) and paddle.isfinite(weight).all()):
             raise InputError(
-                f"model_name_or_path: a weight or an input of {names[0]} in block {self.block.self_attn.index} is not "
+                f"model_name_or_path: a weight or an input of {names[0]} in block {self.block.index} is not "
                 "a number; remove fp16 if it is set, or else the weights are broken"
             )
         is_static = scheme.activations == "static"
         input_scale = float(storable(paddle.to_tensor(input_range / 127, "float32"), self.dtype)) if is_static else None
         calibration, halves, hessians, steps = self.calibration, [], {}, recipe.gptq or recipe.observe
-        if float_residual is not None:
+        if aim is not None:
             seen = (lambda x: rounded_activations(x, input_scale)) if scheme.activations else (lambda x: x)
-            halves = [self._half(half, site, weight, float_residual, seen) for half in (0, 1)]
+            halves = [self._half(half, site, weight, aim, seen) for half in (0, 1)]
             hessians[steps] = halves[0].hessian + halves[1].hessian
         for count in sorted({steps, recipe.clip} - {0, *hessians}):
             hessians[count] = calibration.hessian(count, site.inputs, len(weight))
@@ -127,27 +128,26 @@ class SiteQuantizer:
         return float(calibration.largest([peaks.max(keepdim=True)], [1])[0])
 
     def _half(
-        self, half: int, site: Site, weight: paddle.Tensor, float_residual: Tensors, seen: Callable[..., paddle.Tensor]
+        self, half: int, site: Site, weight: paddle.Tensor, aim: Tensors, seen: Callable[..., paddle.Tensor]
     ) -> Half:
         calibration, (width, outputs) = self.calibration, weight.shape
-        passes = zip(site.inputs, site.residual or [], float_residual, strict=True)
+        passes = zip(site.inputs, site.residual or [None] * len(aim), aim, strict=True)
         pairs = [self._pair(site, seen(x), *rest) for x, *rest in calibration.within(self.recipe.gptq, passes, half)]
         hessian = calibration.total((sum_of_outer_products(x, x) for x, _ in pairs), [width, width])
         cross = calibration.total(
-            (sum_of_outer_products(*pair) for pair in pairs), [width, outputs if site.adds_to_residual else width]
+            (sum_of_outer_products(*pair) for pair in pairs), [width, outputs if site.ends_branch else width]
         )
-        return Half(hessian, cross - hessian @ weight if site.adds_to_residual else (cross - hessian) @ weight)
+        return Half(hessian, cross - hessian @ weight if site.ends_branch else (cross - hessian) @ weight)
 
     def _pair(
-        self, site: Site, inputs: paddle.Tensor, residual: paddle.Tensor, float_residual: paddle.Tensor
+        self, site: Site, inputs: paddle.Tensor, residual: paddle.Tensor | None, aim: paddle.Tensor
     ) -> tuple[paddle.Tensor, paddle.Tensor]:
-        """The inputs, with the float model's inputs or else with the outputs that would restore its residual stream."""
-        if not site.adds_to_residual:
-            return inputs, layer_in(self.block, str(site.source))(float_residual)
-        wide, bias = float_residual.astype("float32"), layer_in(self.block, site.readers[0]).bias
-        wanted = (wide - residual.astype("float32")) / site.residual_scale - (
-            0 if bias is None else bias.astype("float32")
-        )
+        """The inputs, with the float model's inputs or else with the outputs that would reach its aim."""
+        if not site.ends_branch:
+            return inputs, layer_in(self.block, site.source.name)(aim) if site.source else aim
+        wide, bias = aim.astype("float32"), layer_in(self.block, site.readers[0]).bias
+        wanted = wide if residual is None else (wide - residual.astype("float32")) / site.residual_scale
+        wanted = wanted if bias is None else wanted - bias.astype("float32")
         # A norm comes next, so a token's error counts in proportion to its size. A few tokens are huge.
         share = paddle.rsqrt(wide.square().mean(-1, keepdim=True) + 1e-12)
         return inputs.astype("float32") * share, wanted * share

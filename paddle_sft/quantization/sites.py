@@ -1,35 +1,35 @@
 """Running one block on all calibration passes, stopping before each set of linear layers that share an input."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-import numpy as np
 import paddle
 
 from paddle_sft.models.layouts import Segments
 from paddle_sft.models.modules.layer import DecoderLayer
 from paddle_sft.models.modules.mlp import GatedMLP
 from paddle_sft.models.modules.rotary import rotary_angles
-from paddle_sft.models.modules.router import route
 from paddle_sft.models.packed_linear import layer_in
-from paddle_sft.models.spec import AttentionSpec, ExpertsSpec, MLPSpec
+from paddle_sft.models.spec import ExpertsSpec, MLPSpec
 from paddle_sft.quantization.calibration import Calibration
+from paddle_sft.quantization.replay import Replay, Tensors
+from paddle_sft.quantization.wiring import Branch, Source, Tap, branches_of, mlp_taps, mlps_of
 
-Tensors = list[paddle.Tensor]
+# What refinement aims at, under a site's first reader. For a site that ends a branch, it is the residual stream that
+# the branch leaves behind, or the branch's output if a norm follows. For others, the input of its norm, or its own.
+Aims = dict[str, Tensors]
 
 
 @dataclass(frozen=True)
 class Site:
-    # Names are relative to the block. The inputs are `[tokens, width]` for each pass.
+    """A tap with its inputs, `[tokens, width]` for each pass."""
+
     readers: list[str]
+    source: Source | None
     inputs: Tensors
-    # The layer whose outputs a scale on these inputs folds into. Each of its channels may feed several inputs.
-    source: str | None
-    source_channels: np.ndarray | None = None
-    # The residual stream, at the two norms and where the reader adds to it. None inside a mixture of experts.
+    ends_branch: bool = False
+    # The residual stream, where the reader's output is added to it, times `residual_scale`.
     residual: Tensors | None = None
-    adds_to_residual: bool = False
-    # What the reader's output is multiplied by before it is added.
     residual_scale: float = 1.0
     # For an expert, which tokens of each pass it gets.
     tokens: Tensors | None = None
@@ -47,64 +47,55 @@ class Walk:
     fewest_steps: int
     idle_experts: list[str] = field(default_factory=list)
 
-    def through(self, block: DecoderLayer) -> Iterator[Site]:
-        """The block's sites, in the order in which it reaches them. `hidden` ends as the block's output."""
-        assert block.spec.attention_norm
-        assert block.spec.mlp_norm
-        assert isinstance(block.spec.attention, AttentionSpec)
-        yield from self._through_attention(block, block.spec.attention, block.spec.attention_norm.name)
-        mlp, norm = block.spec.mlp, block.spec.mlp_norm.name
-        inputs = [layer_in(block, norm)(hidden) for hidden in self.hidden]
-        if isinstance(mlp, ExpertsSpec):
-            yield from self._through_experts(block, mlp, norm, inputs)
-            self._add(block, (layer_in(block, mlp.name)(x)[0] for x in inputs))
-            return
-        gate, up, down = (f"{mlp.name}.{name}" for name in mlp.names)
-        yield Site([gate, up], inputs, norm, residual=self.hidden)
-        inputs = [layer_in(block, mlp.name).gated(x) for x in inputs]
-        yield from self._through_output(block, down, inputs, up)
+    def through(self, block: DecoderLayer, aims: Aims | None = None) -> Iterator[Site]:
+        """The block's sites, in the order in which it reaches them. `hidden` ends as its output, and `aims` filled."""
+        layouts = [Segments(one.batch.lengths) for one in self.calibration.passes]
+        rotary = block.spec.attention.rotary
+        arguments = [(x, layout, rotary_angles(rotary, layout)) for x, layout in zip(self.hidden, layouts, strict=True)]
+        with Replay(block, arguments) as replay:
+            for branch in branches_of(block.spec):
+                if isinstance(branch.part, ExpertsSpec):
+                    yield from self._through_experts(replay, branch.part, *branch.taps())
+                else:
+                    yield from _through_branch(replay, branch, aims)
+            self.hidden = replay.outputs()
 
-    def _through_attention(self, block: DecoderLayer, spec: AttentionSpec, norm: str) -> Iterator[Site]:
-        query, key, value, output = (f"{spec.name}.{part.name}" for part in spec.parts()[:4])
-
-        def attend(normed: paddle.Tensor, layout: Segments) -> paddle.Tensor:
-            return layer_in(block, spec.name).attended(normed, layout, rotary_angles(spec.rotary, layout))
-
-        inputs = [layer_in(block, norm)(hidden) for hidden in self.hidden]
-        yield Site([query, key, value], inputs, norm, residual=self.hidden)
-        inputs = [attend(x, Segments(p.batch.lengths)) for x, p in zip(inputs, self.calibration.passes, strict=True)]
-        values = np.arange(spec.kv_heads * spec.head_dim).reshape(spec.kv_heads, -1)
-        channels = values.repeat(spec.heads // spec.kv_heads, axis=0).ravel()
-        yield from self._through_output(block, output, inputs, value, channels)
-
-    def _through_output(
-        self, block: DecoderLayer, name: str, inputs: Tensors, source: str, channels: np.ndarray | None = None
-    ) -> Iterator[Site]:
-        """The linear layer that ends a branch."""
-        scale = block.spec.residual_scale
-        yield Site([name], inputs, source, channels, self.hidden, adds_to_residual=True, residual_scale=scale)
-        self._add(block, map(layer_in(block, name), inputs))
-
-    def _add(self, block: DecoderLayer, outputs: Iterable[paddle.Tensor]) -> None:
-        self.hidden = [block.add_branch(*pair) for pair in zip(self.hidden, outputs, strict=True)]
-
-    def _through_experts(self, block: DecoderLayer, spec: ExpertsSpec, norm: str, normed: Tensors) -> Iterator[Site]:
-        router, *experts = (f"{spec.name}.{part.name}" for part in spec.parts())
-        readers = [router, *(f"{expert}.{name}" for expert in experts for name in spec.expert.names[:2])]
-        yield Site(readers, normed, norm, is_only_scaled=True)
-        choices = [route(layer_in(block, router)(x), spec).chosen for x in normed]
+    def _through_experts(self, replay: Replay, spec: ExpertsSpec, tap: Tap) -> Iterator[Site]:
+        """Each expert runs by itself, on its own tokens."""
+        (normed,) = replay.inputs_of(spec.name)
+        yield Site(tap.readers, tap.source, normed, is_only_scaled=True)
+        choices = [layer_in(replay.block, spec.name).routing(x).chosen for x in normed]
         first_choices = self.calibration.within(self.fewest_steps, choices)
         counts = self.calibration.total((chosen.sum(0) for chosen in first_choices), [spec.count]).tolist()
-        for index, expert in enumerate(experts):
-            if counts[index]:
+        for index, (path, mlp) in enumerate(mlps_of(spec).items()):
+            tokens, inputs = None, normed
+            if index < spec.count and counts[index]:
                 tokens = [chosen[:, index].nonzero().flatten() for chosen in choices]
-            else:
-                self.idle_experts.append(expert)
-                tokens = [paddle.arange(len(chosen)) for chosen in choices]
-            inputs = [x.index_select(t) if len(t) else x[:0] for x, t in zip(normed, tokens, strict=True)]
-            gate, up, down = (f"{expert}.{name}" for name in spec.expert.names)
-            yield Site([gate, up], inputs, None, tokens=tokens)
-            yield Site([down], [_gated(layer_in(block, expert), spec.expert, x) for x in inputs], up, tokens=tokens)
+                inputs = [x.index_select(t) if len(t) else x[:0] for x, t in zip(normed, tokens, strict=True)]
+            elif index < spec.count:
+                self.idle_experts.append(path)
+            widening, down = mlp_taps(mlp, path)
+            yield Site(widening.readers, None, inputs, tokens=tokens)
+            inputs = [_gated(layer_in(replay.block, path), mlp, x) for x in inputs]
+            yield Site(down.readers, down.source, inputs, tokens=tokens)
+
+
+def _through_branch(replay: Replay, branch: Branch, aims: Aims | None) -> Iterator[Site]:
+    block, (*taps, last), residual = replay.block, branch.taps(), None
+    for tap in taps:
+        seen = replay.inputs_of(*([tap.source.name] if tap.source else []), tap.readers[0])
+        if tap is taps[0] and not branch.output_norm:
+            residual = seen[0]
+        if aims is not None:
+            aims[tap.readers[0]] = seen[0]
+        yield Site(tap.readers, tap.source, seen[-1])
+    del seen
+    (name,), (inputs,) = last.readers, replay.inputs_of(*last.readers)
+    yield Site([name], last.source, inputs, True, residual, block.spec.residual_scale)
+    outputs = [layer_in(block, name)(x) for x in inputs]
+    replay.settle(branch.part.name, outputs)
+    if aims is not None:
+        aims[name] = outputs if residual is None else list(map(block.add_branch, residual, outputs))
 
 
 def _gated(expert: GatedMLP, spec: MLPSpec, inputs: paddle.Tensor) -> paddle.Tensor:

@@ -93,8 +93,6 @@ def test_a_switch_that_no_list_names_is_never_computed_as_llama(switch):
     assert not can_decode_compiled(model)
     with pytest.raises(InputError, match=f"save_format: PaddleNLP does not compute {switch}"):
         check_paddlenlp_computes(model.architecture)
-    with pytest.raises(InputError, match=f"{switch}, which cannot be quantized"):
-        plan_layers(model.architecture, SFTConfig())
 
 
 def test_granite_is_not_saved_for_paddlenlp():
