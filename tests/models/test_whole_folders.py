@@ -29,12 +29,27 @@ GEMMA3 = {
     "vision_config": PICTURES,
     "mm_tokens_per_image": 4,
 }
+QWEN_VISION = {
+    "depth": 1,
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_heads": 2,
+    "out_hidden_size": 32,
+    "patch_size": 2,
+    "num_position_embeddings": 4,
+}
+QWEN = {
+    kind: {"model_type": kind, "text_config": config_of(f"{kind}_text"), "vision_config": QWEN_VISION}
+    for kind in ("qwen3_5", "qwen3_5_moe")
+}
 # The class, its config, and whether it is saved under the published names or those that it has in memory.
 CASES = {
     "mistral3": ("Mistral3ForConditionalGeneration", {**MISTRAL3, "tie_word_embeddings": False}, True),
     "mistral3_tied": ("Mistral3ForConditionalGeneration", MISTRAL3, False),
     "mixtral_stacked": ("MixtralForCausalLM", {**TEXT, "model_type": "mixtral", "num_local_experts": 5}, False),
     "gemma3": ("Gemma3ForConditionalGeneration", GEMMA3, True),
+    "qwen3_5": ("Qwen3_5ForConditionalGeneration", {**QWEN["qwen3_5"], "tie_word_embeddings": True}, True),
+    "qwen3_5_moe": ("Qwen3_5MoeForConditionalGeneration", QWEN["qwen3_5_moe"], False),
     "gpt_oss": ("GptOssForCausalLM", {**config_of("gpt_oss"), "intermediate_size": 64}, True),
 }
 SAVED = ("tuned", "checkpoint", "merged", "quantized")
@@ -60,6 +75,7 @@ def folders(tmp_path_factory, ask_transformers):
     rewrite(source, {n: a if is_text(n) else a.astype(ml_dtypes.bfloat16) for n, a in tensors_in(source).items()})
     for name, text in {**FILES, "consolidated.safetensors": "old", "params.json": "{}"}.items():
         (source / name).write_text(text)
+    rewrite(found["qwen3_5_moe"], {**tensors_in(found["qwen3_5_moe"]), "mtp.fc.weight": np.ones((32, 64), np.float16)})
     found["fp8_blocks"] = toys.write_model(root / "fp8_blocks")
     to_fp8(found["fp8_blocks"], [8, 16])
     found["fp8_tensors"] = shutil.copytree(source, root / "fp8_tensors")
