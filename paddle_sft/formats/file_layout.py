@@ -54,6 +54,13 @@ class FileLayout:
     wrapper: JsonObject | None = None
     # Of weights that are published in FP8 or MXFP4. They are read as floats.
     scaling: Scaling | None = None
+    # Whether adapters keep matrices for each expert, as in transformers 4. The last naming is then transformers 5's.
+    has_per_expert_adapters: bool = False
+
+    @property
+    def in_memory(self) -> Naming:
+        """That of the modules in transformers 5."""
+        return self.namings[-1 if self.has_per_expert_adapters else 0]
 
     def module_name(self, ours: str) -> str:
         """What transformers calls a module, or a tensor, of ours."""

@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import paddle
@@ -19,12 +20,14 @@ from paddle_sft.models.modules.basic import ZEROS
 from paddle_sft.models.packed_linear import layer_in
 from paddle_sft.models.parallelize import ParallelDecoder, linear_share
 from paddle_sft.models.parameters import stored_parameters, whole_tensors
-from paddle_sft.models.shapes import EMBEDDING, HEAD, linear_shapes, weight_shapes
+from paddle_sft.models.places import stacks_of
+from paddle_sft.models.shapes import EMBEDDING, HEAD, constant_names, linear_shapes, weight_shapes
 from paddle_sft.models.spec import LinearSpec
 from paddle_sft.parallel.sharding import held_values
 from paddle_sft.parallel.tensor import Vocabulary, copy_to_region
-from paddle_sft.peft.lora_files import read_adapter, write_adapter
+from paddle_sft.peft.lora_files import read_adapter
 from paddle_sft.peft.lora_spec import AdapterSpec
+from paddle_sft.peft.lora_writing import write_adapter
 
 
 class TokenRows(nn.Layer):
@@ -127,8 +130,13 @@ class Adapter:
             self._widen_base()
         # peft saves a module with all its weights.
         modules = {name.rpartition(".")[0] for name in unfrozen}
-        names = [name for name in weight_shapes(model.architecture) if name.rpartition(".")[0] in modules]
+        names = [name for name in self._base_weights() if name.rpartition(".")[0] in modules]
         self.spec = replace(self.spec, whole={**self.spec.whole, **dict.fromkeys(names, True)})
+
+    def _base_weights(self) -> list[str]:
+        """Those that can be trained."""
+        constants = constant_names(self._model.architecture)
+        return [name for name in weight_shapes(self._model.architecture) if name not in constants]
 
     def is_wider_than_base(self) -> bool:
         return self.dtype == "float32" and self._model.parameters()[0].dtype != paddle.float32
@@ -144,14 +152,25 @@ class Adapter:
     def write_files(self, folder: Path | None, dtype: str) -> Written:
         self.adopt_unfrozen()
         model, spec = self._model, self.spec
-        if self.trains_base:
-            # peft too takes any weight that the file holds over the base's.
-            spec = replace(spec, whole={**dict.fromkeys(weight_shapes(model.architecture), False), **spec.whole})
+        # peft too takes any weight that the file holds over the base's.
+        beside = self._base_weights() if self.trains_base else self._in_same_stacks()
+        spec = replace(spec, whole={**dict.fromkeys(beside, False), **spec.whole})
         names = spec.shapes(model.architecture)
         own = [stored for stored in stored_parameters(model).values() if stored.name in names]
         held = {stored.name: (stored.placement, held_values(stored.parameter)) for stored in own}
-        tensors = whole_tensors(held, model.topology.world, dtype)
+        constants = {name: held.pop(name) for name in sorted(constant_names(model.architecture) & held.keys())}
+        world = model.topology.world
+        tensors = {**whole_tensors(held, world, dtype), **whole_tensors(constants, world, "float32")}
         return write_adapter(folder, spec, model.architecture, self.base, tensors)
+
+    def _in_same_stacks(self) -> list[str]:
+        """peft holds a layer's experts together, so they are all saved if one is."""
+        architecture, whole = self._model.architecture, self.spec.whole
+        stacks = list(stacks_of(architecture, weight_shapes(architecture))) if whole else []
+        members: dict[str, list[str]] = {}
+        for stack in stacks:
+            members.setdefault(stack.name.rpartition(".")[0], []).extend(chain(*stack.members))
+        return [name for names in members.values() if not whole.keys().isdisjoint(names) for name in names]
 
     def load(self, checkpoint: Path) -> None:
         if not (checkpoint / ADAPTER_CONFIG).exists():
@@ -168,7 +187,7 @@ class Adapter:
                 "restore them, or start anew from it with lora_path",
             )
         for name, stored in stored_parameters(self._model).items():
-            if name in saved.keys:
+            if name in saved.readers:
                 stored.load(saved)
 
     def _train_fewer_rows(self, rows: dict[str, list[int]]) -> None:

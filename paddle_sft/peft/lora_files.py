@@ -1,10 +1,10 @@
-"""An adapter's folder, in peft's format. A peft option that we do not implement is refused. No Paddle here."""
+"""Reading an adapter's folder, in peft's format. A peft option that we do not implement is refused. No Paddle here."""
 
-import json
+import logging
 import re
-from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,18 +14,27 @@ from safetensors import safe_open
 
 from paddle_sft.config.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, TORCH_ADAPTER_WEIGHTS
 from paddle_sft.errors import InputError
-from paddle_sft.files import write_json
+from paddle_sft.formats.file_layout import FileLayout, Naming
+from paddle_sft.formats.scaled_weights import FloatFiles, Index
 from paddle_sft.formats.tensor_files import TensorFiles
-from paddle_sft.formats.tensor_writing import Tensors, Written, write_tensors
 from paddle_sft.models.config_fields import read_config_json
-from paddle_sft.models.shapes import EMBEDDING, HEAD, linear_shapes, table_names, weight_shapes
+from paddle_sft.models.places import stacks_of
+from paddle_sft.models.shapes import EMBEDDING, HEAD, constant_names, linear_shapes, table_names, weight_shapes
 from paddle_sft.models.spec import ModelSpec
-from paddle_sft.peft.lora_spec import LORA_A, AdapterSpec, LowRank, ends_with_name, rows_name, short_names
+from paddle_sft.peft.expert_stacks import ExpertStack, Read, expert_stacks
+from paddle_sft.peft.lora_spec import LORA_A, LORA_B, AdapterSpec, LowRank, ends_with_name, rows_name
 
-FORMAT_VERSION = 1
+logger = logging.getLogger(__name__)
+
+# Format 2 has stacked experts, or one of the two keys after the version's.
+FORMAT_VERSION = 2
 # In the header of the weights' file, since peft complains of a key in its config that it does not know.
-_VERSION_KEY = "paddle_sft_format_version"
-_PREFIX = "base_model.model."
+VERSION_KEY = "paddle_sft_format_version"
+# Followed by a stack's name: the parts whose updates lie side by side in it.
+PARTS_KEY = "paddle_sft_parts."
+# The dropout that the config cannot have.
+DROPOUT_KEY = "paddle_sft_lora_dropout"
+PREFIX = "base_model.model."
 _WRAPPERS = re.compile(r"(\.token_adapter)?\.base_layer|\.modules_to_save")
 # Which layers are adapted is read from the tensors. The others do not change what a saved adapter computes.
 _NOTES = re.compile(
@@ -52,6 +61,7 @@ class _Fields(BaseModel):
     bias: Literal["none"] = "none"
     # PiSSA, OLoRA, CorDA and LoftQ change the base weights too.
     init_lora_weights: Literal[True, False, "gaussian", "eva", "orthogonal"] = True
+    target_parameters: list[str] | None = None
     modules_to_save: list[str] | None = None
     trainable_token_indices: list[NonNegativeInt] | dict[str, list[NonNegativeInt]] | None = None
     ensure_weight_tying: bool = False
@@ -63,11 +73,11 @@ class StoredAdapter:
     # The base's, with the vocabulary and the tying that the adapter gives it.
     architecture: ModelSpec
     files: TensorFiles
-    # Our name of a tensor -> its name in the file.
-    keys: dict[str, str]
+    # By our name of a tensor.
+    readers: dict[str, Callable[[Index | None], np.ndarray]]
 
-    def read(self, name: str, index: tuple[slice, ...] | None = None) -> np.ndarray:
-        return self.files.read(self.keys[name], index).astype(np.float32)
+    def read(self, name: str, index: Index | None = None) -> np.ndarray:
+        return self.readers[name](index).astype(np.float32)
 
 
 def recorded_base(folder: Path) -> str | None:
@@ -76,77 +86,109 @@ def recorded_base(folder: Path) -> str | None:
 
 def read_adapter(folder: Path, base: ModelSpec, with_notes: WithNotes | None = None) -> StoredAdapter:
     fields, (files, header) = _read_fields(folder / ADAPTER_CONFIG), _open_weights(folder)
-    keys = {_WRAPPERS.sub("", key.removeprefix(_PREFIX)): key for key in files.shapes if ".original_module." not in key}
-    shapes = {name: files.shapes[key] for name, key in keys.items()}
+    if DROPOUT_KEY in header and not fields.lora_dropout:
+        fields = _read_fields(folder / ADAPTER_CONFIG, lora_dropout=header[DROPOUT_KEY])
+    try:
+        found = _Contents(files, header, fields, base)
+    except re.error as error:
+        raise InputError(f"{folder / ADAPTER_CONFIG}: rank_pattern or alpha_pattern is not valid ({error})") from None
+    shapes, layout = found.shapes, base.layout
     architecture = _with_tables_of_adapter(base, fields, shapes)
     architecture = with_notes(architecture, header) if with_notes else architecture
     if architecture.tied_embeddings:
         # peft may store the tied weight under both of its names.
         shapes = {name: shape for name, shape in shapes.items() if name not in (HEAD, rows_name(HEAD))}
-    try:
-        updates = {module: _update_of(module, fields) for module in linear_shapes(base) if module + LORA_A in shapes}
-    except re.error as error:
-        raise InputError(f"{folder / ADAPTER_CONFIG}: rank_pattern or alpha_pattern is not valid ({error})") from None
-    whole = {name: _is_trained_whole(name, fields) for name in weight_shapes(architecture) if name in shapes}
-    rows = {table: tokens for table in table_names(architecture) if (tokens := _tokens_of(table, fields))}
-    spec = AdapterSpec(updates, fields.use_rslora, fields.lora_dropout, rows, whole)
+    constants = constant_names(base)
+    held = (name for name in weight_shapes(architecture) if name in shapes)
+    whole = {name: name not in constants and _is_trained_whole(name, fields, layout) for name in held}
+    rows = {table: tokens for table in table_names(architecture) if (tokens := _tokens_of(table, fields, layout))}
+    spec = AdapterSpec(found.updates, fields.use_rslora, fields.lora_dropout, rows, whole)
     _check_tensors(folder, shapes, spec.shapes(architecture))
-    if not updates:
+    if not spec.updates:
         raise InputError(f"{folder / ADAPTER_WEIGHTS}: holds no LoRA matrices; save the adapter again")
-    return StoredAdapter(spec, architecture, files, keys)
+    return StoredAdapter(spec, architecture, files, found.readers)
 
 
-def write_adapter(
-    folder: Path | None, spec: AdapterSpec, architecture: ModelSpec, base: str, tensors: Tensors
-) -> Written:
-    """`folder` is None on the ranks that only send their parts."""
+class _Contents:
+    """The tensors of an adapter's file under our names, with the experts taken out of their stacks."""
 
-    def key(name: str) -> str:
-        module, _, kind = name.rpartition(".")
-        wrapper = ".token_adapter.base_layer" if name in spec.token_rows else ".base_layer" * (module in spec.updates)
-        return f"{_PREFIX}{module}{wrapper}.{kind}"
+    def __init__(self, files: TensorFiles, header: Mapping[str, str], fields: _Fields, base: ModelSpec) -> None:
+        self._files, self._fields, self._layout = files, fields, base.layout
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.readers: dict[str, Callable[[Index | None], np.ndarray]] = {}
+        self._updates: dict[str, LowRank] = {}
+        # Every expert of a layer takes its share of the same four tensors.
+        self._whole = lru_cache(4)(files.read)
+        keys = {key.removeprefix(PREFIX): key for key in files.shapes if ".original_module." not in key}
+        if self._layout.wrapper is not None:
+            keys = self._without_idle_towers(keys)
+        self._take_stacked_updates(keys, expert_stacks(base), header)
+        self._take_stacked_weights(keys, base)
+        for bare, key in keys.items():
+            theirs = _WRAPPERS.sub("", bare)
+            name = self._our_name(theirs)
+            self.shapes[name], self.readers[name] = files.shapes[key], partial(files.read, key)
+            if name.endswith(LORA_A):
+                module = theirs.removesuffix(LORA_A)
+                target = f"{module}.weight" if self._is_targeted(f"{module}.weight") else module
+                self._updates[name.removesuffix(LORA_A)] = _update_of(target, fields)
+        self.updates = {module: self._updates[module] for module in linear_shapes(base) if module in self._updates}
 
-    header = {_VERSION_KEY: str(FORMAT_VERSION)}
-    header |= {name: json.dumps(note) for name, note in architecture.notes.items()}
-    # peft reads no shards.
-    stored = {key(name): tensor for name, tensor in tensors.items()}
-    written = write_tensors(folder, Path(ADAPTER_WEIGHTS).stem, stored, header, may_shard=False)
-    if folder:
-        write_json(folder / ADAPTER_CONFIG, _peft_config(spec, architecture, base))
-    return written
+    def _our_name(self, theirs: str) -> str:
+        """A multimodal folder may have been loaded as a text model, whose names are ours."""
+        return self._layout.in_memory.ours(theirs) or self._layout.our_name(theirs) or theirs
+
+    def _is_targeted(self, parameter: str) -> bool:
+        return any(ends_with_name(parameter, target) for target in self._fields.target_parameters or [])
+
+    def _without_idle_towers(self, keys: dict[str, str]) -> dict[str, str]:
+        """`q_proj` makes peft adapt the vision tower too. Trained on text, its B matrices stay zero."""
+        outside = [bare for bare in keys if not self._our_name(bare).startswith(("model.layers.", "lm_head."))]
+        idle = [b.removesuffix(LORA_B) for b in outside if b.endswith(LORA_B) and not self._files.read(keys[b]).any()]
+        if idle:
+            message = "%s: %d untrained updates outside the text model, such as %s, are left out"
+            logger.info(message, self._files.folder, len(idle), idle[0])
+        left_out = {module + end for module in idle for end in (LORA_A, LORA_B)}
+        return {bare: key for bare, key in keys.items() if bare not in left_out}
+
+    def _take_stacked_updates(self, keys: dict[str, str], stacks: list[ExpertStack], header: Mapping[str, str]) -> None:
+        outermost = (bare.removesuffix(LORA_A) for bare in keys if bare.endswith(LORA_A) and "base_layer" not in bare)
+        theirs = {self._our_name(module): module for module in outermost}
+        wrappers = dict(theirs)
+        for stack in reversed(stacks):
+            if stack.module in theirs and self._is_targeted(parameter := f"{theirs[stack.module]}.{stack.parameter}"):
+                update = _update_of(parameter, self._fields)
+                names = [wrappers[stack.module] + end for end in (LORA_A, LORA_B)]
+                wrappers[stack.module] += ".base_layer"
+                found = {name: self._files.shapes[keys[name]] for name in names if name in keys}
+                _check_tensors(self._files.folder, found, dict(zip(names, stack.shapes(update.rank), strict=True)))
+                a, b = (partial(self._whole, keys.pop(name)) for name in names)
+                apart = [part for part in stack.parts if part in header.get(PARTS_KEY + stack.name, "").split(",")]
+                self._add_experts(stack, update.one_of(len(apart) or 1, self._fields.use_rslora), a, b, apart)
+
+    def _add_experts(self, stack: ExpertStack, update: LowRank, a: Read, b: Read, apart: list[str]) -> None:
+        for linear, own_a, own_b in stack.split(a, b, apart):
+            self._updates[linear] = update
+            self.shapes |= {linear + LORA_A: (update.rank, stack.inputs), linear + LORA_B: (stack.outputs, update.rank)}
+            self.readers |= {linear + LORA_A: partial(_part_of, own_a), linear + LORA_B: partial(_part_of, own_b)}
+
+    def _take_stacked_weights(self, keys: dict[str, str], base: ModelSpec) -> None:
+        bare_names = {self._our_name(_WRAPPERS.sub("", bare)): bare for bare in keys if not bare.endswith(".weight")}
+        shapes, files = weight_shapes(base) if bare_names else {}, FloatFiles(self._files, None)
+        for stack in stacks_of(base, shapes):
+            if stack.name in bare_names:
+                key, shape = keys.pop(bare_names[stack.name]), shapes[stack.members[0][0]]
+                _check_tensors(files.folder, {key: files.shapes[key]}, {key: stack.shape(shape)})
+                for name, place in stack.places(Naming(), shape):
+                    self.shapes[name], self.readers[name] = shape, partial(place._replace(name=key).read, files)
 
 
-def _peft_config(spec: AdapterSpec, architecture: ModelSpec, base: str) -> dict[str, Any]:
-    """Options that are not in use are left out, so that older versions of peft read it too."""
-    ((rank, alpha), _), *_ = Counter(spec.updates.values()).most_common(1)
-    names = short_names(spec.updates)
-    named = {module for module in linear_shapes(architecture) if module.rpartition(".")[2] in names}
-    trained_whole = dict.fromkeys(name.rpartition(".")[0] for name, is_trained in spec.whole.items() if is_trained)
-    optional = {
-        "rank_pattern": {module: update.rank for module, update in spec.updates.items() if update.rank != rank},
-        "alpha_pattern": {module: update.alpha for module, update in spec.updates.items() if update.alpha != alpha},
-        # peft cannot both adapt a module and train it whole. It loads that weight from the file all the same.
-        "modules_to_save": [module for module in trained_whole if module not in spec.updates],
-        "ensure_weight_tying": architecture.tied_embeddings and spec.whole.get(EMBEDDING),
-        "trainable_token_indices": {table.split(".")[-2]: tokens for table, tokens in spec.token_rows.items()},
-    }
-    return {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base,
-        "r": rank,
-        "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
-        "lora_dropout": spec.dropout,
-        "use_rslora": spec.rslora,
-        "bias": "none",
-        "target_modules": names if named == set(spec.updates) else list(spec.updates),
-        "inference_mode": True,
-        **{name: value for name, value in optional.items() if value},
-    }
+def _part_of(read: Read, index: Index | None) -> np.ndarray:
+    return read()[index or ...]
 
 
-def _read_fields(file: Path) -> _Fields:
-    source = read_config_json(file)
+def _read_fields(file: Path, **changes: str) -> _Fields:
+    source = read_config_json(file) | changes
     remedy = "merge the adapter with peft, and give the merged model"
     try:
         fields = _Fields.model_validate(source)
@@ -170,16 +212,17 @@ def _open_weights(folder: Path) -> tuple[TensorFiles, dict[str, str]]:
         return files, {}
     with safe_open(file, "np") as opened:
         header = opened.metadata() or {}
-    if (version := header.get(_VERSION_KEY, str(FORMAT_VERSION))) != str(FORMAT_VERSION):
+    if (version := header.get(VERSION_KEY, "1")) not in map(str, range(1, FORMAT_VERSION + 1)):
         raise InputError(f"{file}: has format {version}, and this version reads {FORMAT_VERSION}; upgrade paddle_sft")
     return files, header
 
 
 def _with_tables_of_adapter(base: ModelSpec, fields: _Fields, shapes: dict[str, tuple[int, ...]]) -> ModelSpec:
     sizes = [shapes[table][0] for table in (EMBEDDING, HEAD) if shapes.get(table)] or [base.vocab_size]
-    tokens = [token for table in (EMBEDDING, HEAD) for token in _tokens_of(table, fields)]
+    tokens = [token for table in (EMBEDDING, HEAD) for token in _tokens_of(table, fields, base.layout)]
     # peft trains a copy of each module in `modules_to_save`, which ends the tie.
-    is_untied = any(_is_trained_whole(table, fields) for table in (EMBEDDING, HEAD)) and not fields.ensure_weight_tying
+    is_copied = any(_is_trained_whole(table, fields, base.layout) for table in (EMBEDDING, HEAD))
+    is_untied = is_copied and not fields.ensure_weight_tying
     architecture = with_vocabulary(base, max([*sizes, *(token + 1 for token in tokens)]))
     if not (base.tied_embeddings and is_untied):
         return architecture
@@ -198,14 +241,19 @@ def _update_of(module: str, fields: _Fields) -> LowRank:
     return LowRank(chosen(fields.rank_pattern, fields.r), chosen(fields.alpha_pattern, fields.lora_alpha))
 
 
-def _is_trained_whole(name: str, fields: _Fields) -> bool:
-    return any(f"{module}." in name for module in fields.modules_to_save or [])
+def _is_trained_whole(name: str, fields: _Fields, layout: FileLayout) -> bool:
+    return any(f"{module}." in own for module in fields.modules_to_save or [] for own in _names_of(name, layout))
 
 
-def _tokens_of(table: str, fields: _Fields) -> list[int]:
+def _names_of(name: str, layout: FileLayout) -> list[str]:
+    return [name, *layout.module_names(name)]
+
+
+def _tokens_of(table: str, fields: _Fields, layout: FileLayout) -> list[int]:
     given = fields.trainable_token_indices or {}
     by_module = given if isinstance(given, dict) else {"embed_tokens": given}
-    return next((tokens for name, tokens in by_module.items() if ends_with_name(table, f"{name}.weight")), [])
+    names = [name.removesuffix(".weight") for name in _names_of(table, layout)]
+    return next((tokens for end, tokens in by_module.items() if any(ends_with_name(name, end) for name in names)), [])
 
 
 def _check_tensors(folder: Path, found: dict[str, tuple[int, ...]], expected: dict[str, tuple[int, ...]]) -> None:
@@ -215,6 +263,8 @@ def _check_tensors(folder: Path, found: dict[str, tuple[int, ...]], expected: di
     for name in sorted(set(found) - set(expected)):
         if name.startswith(("lm_head.lora_", "model.embed_tokens.lora_")):
             refuse("LoRA on the embedding or the head is not implemented", "merge the adapter with peft")
+        if name.endswith((LORA_A, LORA_B)) and not name.startswith("model.layers."):
+            refuse(f"{name} lies outside the text model's layers, where LoRA is not implemented", "merge it with peft")
         refuse(f"{name} has no place in the model")
     for name, shape in expected.items():
         if name not in found:

@@ -12,6 +12,7 @@ from paddle_sft.errors import InputError
 from paddle_sft.models.config_fields import MAX_VOCABULARY
 from paddle_sft.models.shapes import linear_shapes, table_names, weight_shapes
 from paddle_sft.models.spec import ModelSpec
+from paddle_sft.peft.expert_stacks import ExpertStack, expert_stacks
 
 # The ends of the names that peft gives an adapter's own tensors.
 LORA_A, LORA_B, TOKEN_ROWS = ".lora_A.weight", ".lora_B.weight", ".token_adapter.trainable_tokens_delta"
@@ -22,6 +23,15 @@ _MAX_RANK, _MAX_ALPHA = 100_000, 1_000_000_000
 class LowRank(NamedTuple):
     rank: int
     alpha: float
+
+    def joined(self, count: int, rslora: bool) -> "LowRank":
+        """Of `count` such updates side by side, with the same scale."""
+        return LowRank(self.rank * count, self.alpha * (math.sqrt(count) if rslora else count))
+
+    def one_of(self, count: int, rslora: bool) -> "LowRank":
+        """The reverse. Rounding takes away the root's error, so that a run finds its own alpha again."""
+        alpha = float(f"{self.alpha / math.sqrt(count):.15g}") if rslora and count > 1 else self.alpha / count
+        return LowRank(self.rank // count, alpha)
 
 
 @dataclass(frozen=True)
@@ -62,6 +72,11 @@ class AdapterSpec:
             shapes[rows_name(table)] = len(tokens), architecture.hidden_size
         return shapes
 
+    def adapted_parts(self, stack: ExpertStack) -> list[str] | None:
+        """Those of its parts that are adapted. None unless that is done alike in all the experts."""
+        parts = [part for part in stack.parts if any(linear in self.updates for linear in stack.linears([part]))]
+        return parts if len({self.updates.get(linear) for linear in stack.linears(parts)}) < 2 else None
+
     def trains(self, name: str) -> bool:
         return is_adapter_parameter(name) or self.whole.get(name, False)
 
@@ -87,7 +102,12 @@ def new_adapter(config: SFTConfig, architecture: ModelSpec) -> AdapterSpec:
     rank = config.lora_rank or _DEFAULT_RANK
     update = LowRank(rank, config.lora_alpha or (4 if config.rslora else 2 * rank))
     modules = _targeted(config.lora_target_modules, architecture)
-    return AdapterSpec(dict.fromkeys(modules, update), bool(config.rslora), config.lora_dropout or 0.0)
+    adapter = AdapterSpec(dict.fromkeys(modules, update), bool(config.rslora), config.lora_dropout or 0.0)
+    for stack in [] if architecture.layout.has_per_expert_adapters else expert_stacks(architecture):
+        if adapter.adapted_parts(stack) is None:
+            problem = f"names only some of {stack.module}, which peft holds as one tensor; name all of them, or none"
+            raise SettingError("lora_target_modules", problem)
+    return adapter
 
 
 def check_keys_fit(config: SFTConfig, adapter: AdapterSpec, architecture: ModelSpec) -> None:
@@ -111,9 +131,10 @@ def ends_with_name(module: str, name: str) -> bool:
 
 
 def _targeted(targets: Sequence[str], architecture: ModelSpec) -> list[str]:
-    modules, chosen = list(linear_shapes(architecture)), set()
+    modules, layout, chosen = list(linear_shapes(architecture)), architecture.layout, set()
     for target in targets or ["all"]:
-        matched = [module for module in modules if _is_target(module, target)]
+        matched = [m for m in modules if _is_target(m, target) or _is_target(layout.module_name(m), target)]
+        matched = matched or _in_stacks(target, architecture)
         if not matched:
             raise SettingError(
                 "lora_target_modules",
@@ -122,6 +143,13 @@ def _targeted(targets: Sequence[str], architecture: ModelSpec) -> list[str]:
             )
         chosen.update(matched)
     return [module for module in modules if module in chosen]
+
+
+def _in_stacks(target: str, architecture: ModelSpec) -> list[str]:
+    """For a name that the experts have only in transformers 5, such as `experts.gate_up_proj`."""
+    naming = architecture.layout.in_memory
+    stacks = (stack for stack in expert_stacks(architecture) if _is_target(naming.theirs(stack.name), target))
+    return [linear for stack in stacks for linear in stack.linears()]
 
 
 def _is_target(module: str, target: str) -> bool:

@@ -110,20 +110,29 @@ def peft_both_ways(request):
             return model.eval()(torch.tensor([ids])).logits[0].tolist()
 
     def base_of(case):
-        model = load(case["base"])
-        model.resize_token_embeddings(case["tokens"], mean_resizing=False)
+        if kind := case.get("class"):
+            # Only the text model of these has weights.
+            model = getattr(transformers, kind).from_pretrained(case["base"], attn_implementation="eager")
+        else:
+            model = load(case["base"])
+        if case["tokens"] != model.get_input_embeddings().num_embeddings:
+            model.resize_token_embeddings(case["tokens"], mean_resizing=False)
         return model
 
-    results = {"ours": {}, "theirs": {}}
+    results = {"ours": {}, "theirs": {}, "problems": {}}
     for name, case in request["ours"].items():
         with warnings.catch_warnings():
-            warnings.filterwarnings("error", ".*(missing adapter keys|Unexpected keyword)")
-            results["ours"][name] = logits(peft.PeftModel.from_pretrained(base_of(case), case["adapter"]), case["ids"])
+            warnings.filterwarnings("error", ".*Unexpected keyword")
+            config = peft.PeftConfig.from_pretrained(case["adapter"])
+        model = peft.get_peft_model(base_of(case), config)
+        report = model.load_adapter(case["adapter"], "default")
+        results["problems"][name] = [*report.missing_keys, *report.unexpected_keys]
+        results["ours"][name] = logits(model, case["ids"])
     for name, case in request["theirs"].items():
         torch.manual_seed(0)
         model = peft.get_peft_model(base_of(case), peft.LoraConfig(task_type="CAUSAL_LM", **case["config"]))
-        for parameter in model.parameters():
-            if parameter.requires_grad:
+        for key, parameter in model.named_parameters():
+            if parameter.requires_grad and ("vision" not in key or case.get("trains_vision")):
                 parameter.data += 0.1 * torch.randn_like(parameter)
         model.save_pretrained(case["adapter"])
         results["theirs"][name] = logits(model, case["ids"])

@@ -233,7 +233,7 @@ def test_bad_merges(llama, mixtral, trained, refusal, tmp_path):
             "merge", lora_path=folder, output_dir=place, overwrite_output_dir=True
         )
     file = folder / "adapter_model.safetensors"
-    save_file(load_file(file), file, metadata={"paddle_sft_format_version": "2"})
+    save_file(load_file(file), file, metadata={"paddle_sft_format_version": "3"})
     assert "upgrade paddle_sft" in refusal("merge", lora_path=folder, output_dir=out)
     file.write_bytes(file.read_bytes()[:-9])
     assert "damaged" in refusal("merge", lora_path=folder, output_dir=out)

@@ -23,7 +23,8 @@ class Config(mistral.Config):
 
     def file_layout(self) -> FileLayout:
         """transformers 5 can also save it under the names that it has in memory."""
-        return FileLayout((Naming(), Naming(renames=(("layers.*.block_sparse_moe", "layers.*.mlp"),))))
+        in_memory = Naming(renames=(("layers.*.block_sparse_moe", "layers.*.mlp"),))
+        return FileLayout((Naming(), in_memory), has_per_expert_adapters=True)
 
     def mlp(self, index: int) -> MLPSpec | ExpertsSpec:
         if not self.num_local_experts:
