@@ -15,7 +15,8 @@ from paddle_sft.models.parameters import stored_parameters, whole_weights
 from paddle_sft.models.shapes import weight_shapes
 from paddle_sft.peft.lora import merge_lora
 from tests.support import toys
-from tests.support.adapters import IDS, IDS_WITH_NEW, NEW_TOKENS, ROWS, logits_of, train_adapter
+from tests.support.adapters import IDS, IDS_WITH_NEW, NEW_TOKENS, ROWS, logits_of, random_adapter, train_adapter
+from tests.support.families import write_family
 from tests.support.running import logged, make_trainer
 from tests.support.toys import assert_same_tensors, read_weights
 
@@ -239,3 +240,50 @@ def test_bad_merges(llama, mixtral, trained, refusal, tmp_path):
     assert "damaged" in refusal("merge", lora_path=folder, output_dir=out)
     assert not out.exists()
     assert json.loads((folder / "adapter_config.json").read_text())["base_model_name_or_path"] == str(llama)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("gpt_oss", {"rslora": True, "lora_alpha": 0.7, "lora_dropout": 0.2}),
+        ("deepseek_v3", {"optim": "lomo", "lora_target_modules": "up_proj,gate"}),
+    ],
+    ids=str,
+)
+def test_an_adapter_on_stacked_experts_resumes_bit_for_bit(tmp_path, family, settings):
+    base = write_family(tmp_path / "base", family)
+    train_adapter(base, tmp_path / "whole", save_steps=1, **settings)
+    train_adapter(base, tmp_path / "resumed", resume_from_checkpoint=tmp_path / "whole" / "checkpoint-1", **settings)
+    assert_same_tensors(adapter_weights(tmp_path / "resumed"), adapter_weights(tmp_path / "whole"), 0)
+    with safe_open(tmp_path / "whole" / "adapter_model.safetensors", "np") as file:
+        assert file.metadata()["paddle_sft_format_version"] == "2"
+
+
+@pytest.mark.parametrize("optim", ["adamw", "lomo"])
+def test_a_routers_choice_bias_stays_as_it_was_through_training_and_merging(command, tmp_path, optim):
+    base, name = write_family(tmp_path / "base", "glm4_moe"), "model.layers.1.mlp.gate.e_score_correction_bias"
+    model = train_adapter(base, tmp_path / "adapter", optim=optim, max_steps=1, save_dtype="bfloat16").model
+    command("merge", lora_path=tmp_path / "adapter", output_dir=tmp_path / "merged", save_dtype="bfloat16")
+    merge_lora(model)
+    model.save_pretrained(tmp_path / "in-memory", "bfloat16")
+    for folder in ("merged", "in-memory"):
+        np.testing.assert_array_equal(read_weights(tmp_path / folder)[name], read_weights(base)[name], strict=True)
+
+
+def test_mixtrals_adapter_has_matrices_for_each_expert_in_the_first_format(mixtral, tmp_path):
+    random_adapter(mixtral, tmp_path)
+    with safe_open(tmp_path / "adapter_model.safetensors", "np") as file:
+        assert file.metadata()["paddle_sft_format_version"] == "1"
+    assert "base_model.model.model.layers.1.block_sparse_moe.experts.2.w3.lora_B.weight" in adapter_weights(tmp_path)
+    targets = json.loads((tmp_path / "adapter_config.json").read_text())["target_modules"]
+    assert targets == ["q_proj", "k_proj", "v_proj", "o_proj", "gate", "w1", "w3", "w2"]
+
+
+def test_what_peft_cannot_hold_of_stacked_experts_is_refused(refusal, rows, tmp_path):
+    base = write_family(tmp_path / "base", "qwen3_moe")
+    given = {"model_name_or_path": base, "output_dir": tmp_path / "out"}
+    complaint = refusal("train", **given, dataset_name_or_path=rows, lora=True, lora_target_modules="experts.0.up_proj")
+    assert "names only some of model.layers.1.mlp.experts" in complaint
+    random_adapter(base, tmp_path / "adapter")
+    toys.edit_json(tmp_path / "adapter" / "adapter_config.json", rank_pattern={"gate_up_proj": 6})
+    assert "experts.base_layer.lora_A.weight has the shape" in refusal("merge", **given, lora_path=tmp_path / "adapter")
