@@ -48,10 +48,12 @@ setup(
         # Both wheels own the `paddle` package, so neither can be a plain dependency.
         "cpu": ["paddlepaddle>=3.3.1,<3.4"],
         "gpu": ["paddlepaddle-gpu>=3.3.1,<3.4"],
+        "modelscope": ["modelscope>=1.40"],
         "tensorboard": ["tensorboardX"],
         "wandb": ["wandb"],
         "test": [
             "import-linter",
+            "modelscope>=1.40",
             "mypy",
             "psutil",
             "pytest",

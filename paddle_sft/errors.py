@@ -10,7 +10,7 @@ class InputError(ValueError):
 
 
 class HubUnavailableError(InputError):
-    """The Hugging Face hub did not deliver a model."""
+    """A hub did not deliver a model or a data set."""
 
 
 class RunError(RuntimeError):

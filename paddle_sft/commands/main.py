@@ -68,7 +68,7 @@ def _run(name: str, arguments: list[str], as_json: bool) -> int:
         _logging_to_stderr(config.log_level),
         _stdout_kept_clean() if as_json else nullcontext(),
         explaining_lack_of_memory(config),
-        downloading_into(config.cache_dir),
+        downloading_into(config.cache_dir, config.download_hub),
     ):
         result = run(config)
     encoding = sys.stdout.encoding or "utf-8"

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from paddle_sft.config.hub_clients import CLIENTS, Hub
 from paddle_sft.errors import HubUnavailableError, InputError
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -43,12 +44,23 @@ _OLDER_FORMS = [
 ]
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_downloads: ContextVar[str | None] = ContextVar("downloads", default=None)
+
+
+class _Origin(NamedTuple):
+    hub: Hub = "huggingface"
+    cache_dir: str | None = None
+
+
+_downloads: ContextVar[_Origin | None] = ContextVar("downloads", default=None)
+# Where each model came from. Saving one looks at its folder again, after `load_model` has returned.
+_origins: dict[str, _Origin] = {}
 
 
 @contextmanager
-def downloading_into(cache_dir: str | None) -> Iterator[None]:
-    token = _downloads.set(cache_dir or _downloads.get())
+def downloading_into(cache_dir: str | None, hub: Hub | None = None) -> Iterator[None]:
+    """What is None stays as it was."""
+    outer = _downloads.get() or _Origin()
+    token = _downloads.set(_Origin(hub or outer.hub, cache_dir or outer.cache_dir))
     try:
         yield
     finally:
@@ -64,43 +76,31 @@ def model_folder(name_or_path: str | Path, files: list[str]) -> Path:
     name = str(name_or_path)
     if not _HUB_ID.fullmatch(name):
         raise InputError(f"model_name_or_path: there is no folder {name}")
-    folder = _download(name, tuple(files), "model", _downloads.get())
+    origin = _downloads.get() or _origins.get(name, _Origin())
+    folder = _download(name, tuple(files), "model", origin)
+    _origins[name] = origin
     older = [
         pattern
         for wanted, patterns in _OLDER_FORMS
         if wanted[0] in files and not any(any(folder.glob(one)) for one in wanted)
         for pattern in patterns
     ]
-    return _download(name, (*files, *older), "model", _downloads.get()) if older else folder
+    return _download(name, (*files, *older), "model", origin) if older else folder
 
 
 def dataset_folder(name: str, files: tuple[str, ...]) -> Path:
-    return _download(name, files, "dataset", _downloads.get())
+    return _download(name, files, "dataset", _downloads.get() or _Origin())
 
 
 @cache
-def _download(name: str, files: tuple[str, ...], kind: str, cache_dir: str | None) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
-    from tqdm import tqdm
-
-    class NoFileCounter(tqdm):
-        """Each real download has a bar of its own. This one would also show when all is cached."""
-
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **{**options, "disable": True})
-
+def _download(name: str, files: tuple[str, ...], kind: str, origin: _Origin) -> Path:
     try:
-        options: dict[str, Any] = {"allow_patterns": list(files), "cache_dir": cache_dir, "tqdm_class": NoFileCounter}
-        return Path(snapshot_download(name, repo_type=kind, **options))
-    except GatedRepoError:
-        problem = "the hub gates it; accept its terms on its page, then run `hf auth login`"
-    except (RepositoryNotFoundError, HFValidationError):
-        problem = f"the hub has no such {kind}; check the spelling, or run `hf auth login` if it is private"
-    except OSError as error:
-        problem = f"the hub cannot be reached ({type(error).__name__}); check the network, or give a local folder"
-    subject = f"model_name_or_path: {name} is not a folder" if kind == "model" else f"{name} is not a file or a folder"
-    raise HubUnavailableError(f"{subject}, and {problem}")
+        return Path(CLIENTS[origin.hub](name, kind, list(files), origin.cache_dir))
+    except HubUnavailableError as problem:
+        subject = (
+            f"model_name_or_path: {name} is not a folder" if kind == "model" else f"{name} is not a file or a folder"
+        )
+        raise HubUnavailableError(f"{subject}, and {problem}") from None
 
 
 def read_json_object(path: Path, *, optional: bool = False) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import field_validator, model_validator
 
+from paddle_sft.config.hub_clients import Hub
 from paddle_sft.config.keys import Clash, Keys, key
 
 
@@ -12,6 +13,7 @@ class ModelKeys(Keys):
 
     model_name_or_path: str | None = key(None, "a Hugging Face id, or a folder in Hugging Face or PaddleNLP layout")
     objective: Literal["causal_lm", "simplex_diffusion"] | None = key(None, "what is trained; unset: the model's own")
+    download_hub: Hub = key("huggingface", "where the ids of models, adapters and data sets are looked up")
     cache_dir: str | None = key(None, "where downloads are kept; unset: the hub's own cache")
     eos_token: str | None = key(None, "the token that must end an answer; a template that writes another is refused")
     device: str = key(

@@ -165,9 +165,6 @@ _REFUSED: dict[str, dict[str, tuple[object, ...]]] = {
         "push_to_hub": _OFF,
         "export_hub_model_id": (),
     },
-    "only the Hugging Face hub is built in; download the model, and give its folder": {
-        "download_hub": ("huggingface",)
-    },
     "distillation is not built yet; train on the teacher's answers, from `paddle-sft generate`": {
         "teacher_model_name_or_path": ()
     },

@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 # They take effect as the model loads.
 _LOADING_KEYS = ("lora", "lora_path", *ADAPTER_KEYS, "lora_plus_scale", "new_special_tokens", "train_unseen_tokens")
 _BEST = "load_states_in_eval_from_model_path"
-_DEVICE_KEYS = ("device", "bf16", "fp16", "cache_dir")
+_DEVICE_KEYS = ("device", "bf16", "fp16", "cache_dir", "download_hub")
 _SAME_CONFIG = "takes effect as the model loads; give load_model the same SFTConfig"
 
 
@@ -42,7 +42,7 @@ def load_model(
     Under a launch each rank gets its own part, so pass the config that the trainer will get.
     """
     config = config_from(config, {**settings, "model_name_or_path": model_name_or_path})
-    with downloading_into(config.cache_dir):
+    with downloading_into(config.cache_dir, config.download_hub):
         return _load(config)
 
 

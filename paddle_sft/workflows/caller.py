@@ -69,7 +69,7 @@ def running(command: str, config: SFTConfig, keywords: Collection[str], caller: 
     try:
         caller.check_keys(command, config, keywords)
         config = config.replace(do_train=command == "train")
-        with downloading_into(config.cache_dir), explaining_lack_of_memory(config):
+        with downloading_into(config.cache_dir, config.download_hub), explaining_lack_of_memory(config):
             yield config
     finally:
         package.setLevel(level)

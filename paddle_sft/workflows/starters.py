@@ -44,7 +44,7 @@ def quickstart(given: SFTConfig, caller: Caller) -> JsonObject:
         if given.model_name_or_path:
             raise
         logger.warning(
-            "The Hugging Face hub cannot be reached for %s. Running the same job on a tiny random model instead: "
+            "The hub cannot be reached for %s. Running the same job on a tiny random model instead: "
             "its perplexity will fall, but its answers will not make sense.",
             config.model_name_or_path,
         )

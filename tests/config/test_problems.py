@@ -90,7 +90,6 @@ def test_a_command_gets_a_hint_only_when_it_is_close(refusal):
         ("freeze_trainable_layers", "2", "null"),
         ("stage", "dpo", "SFT"),
         ("teacher_model_name_or_path", "big", "null"),
-        ("download_hub", "modelscope", "huggingface"),
         ("export_format", "gguf", "huggingface"),
         ("retain_dataset", "old.txt", "null"),
     ],

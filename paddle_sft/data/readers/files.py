@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from paddle_sft.config.hub import downloading_into
 from paddle_sft.config.settings import SFTConfig
 from paddle_sft.config.token_keys import RowKeys
 from paddle_sft.data.readers.kinds import file_rows
@@ -48,9 +49,11 @@ class FileRows:
 def load_dataset(path: str | Path, split: str = "train", **settings: Any) -> list[Row]:
     """The rows of a file or a pattern, or of one split of a folder or a hub data set: train, dev or test.
 
-    The settings that bear on reading are `encoding`, `sample_by`, `skip_bad_rows` and the `*_field` keys.
+    Its settings are `encoding`, `sample_by`, `skip_bad_rows`, `download_hub`, `cache_dir` and the `*_field` keys.
     """
-    rows = FileRows(files_of(path, split), SFTConfig(**settings)).as_list()
+    config = SFTConfig(**settings)
+    with downloading_into(config.cache_dir, config.download_hub if "download_hub" in settings else None):
+        rows = FileRows(files_of(path, split), config).as_list()
     for row in rows:
         if row.problem:
             logger.warning("skipped %s: %s", row.place, row.problem)
