@@ -144,12 +144,16 @@ def _from_sentencepiece(path: Path, settings: JsonObject, class_name: str) -> tu
 
 def _from_merges(folder: Path, settings: JsonObject) -> tuple[Tokenizer, JsonObject]:
     vocabulary, file = read_json_object(folder / "vocab.json"), folder / "merges.txt"
+    if not all(isinstance(number, int) and number >= 0 for number in vocabulary.values()):
+        raise InputError(f"{folder / 'vocab.json'}: each token needs a whole number; restore the file")
     try:
         lines = file.read_text(encoding="utf-8-sig").split("\n")
         merges = [tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version")]
         backend = Tokenizer(models.BPE(vocabulary, merges))
     except Exception as error:  # `tokenizers` raises nothing narrower.
         raise InputError(f"{file}: is missing, or does not fit vocab.json ({error}); restore both files") from None
+    if not merges:
+        raise InputError(f"{file}: holds no merges; restore the file")
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")))
     backend.decoder = decoders.ByteLevel()
     return backend, dict.fromkeys(["bos_token", "eos_token", "unk_token"], "<|endoftext|>")
@@ -190,7 +194,7 @@ def _listed_tokens(folder: Path, settings: JsonObject) -> Iterator[tuple[int, st
     try:
         yield from ((int(number), str(flags["content"]), flags) for number, flags in (newer or {}).items())
         yield from ((int(number), text, {}) for text, number in older.items())
-    except (AttributeError, KeyError, TypeError, ValueError):
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
         raise InputError(f"{file}: each added token needs a text and a whole number; restore the file") from None
 
 

@@ -194,3 +194,18 @@ def test_a_file_that_is_no_sentencepiece_model_is_refused(refusal, tmp_path, con
     (toys.write_model(tmp_path) / "tokenizer.json").unlink()
     (tmp_path / "tokenizer.model").write_bytes(content)
     assert "tokenizer.model: not a SentencePiece model" in refusal("generate", model_name_or_path=tmp_path, prompt="a")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "complaint"),
+    [
+        ("merges.txt", "", "merges.txt: holds no merges"),
+        ("merges.txt", "no such", "merges.txt: is missing, or does not fit vocab.json"),
+        ("vocab.json", '{"a": null}', "vocab.json: each token needs a whole number"),
+        ("added_tokens.json", '{"<a>": Infinity}', "added_tokens.json: each added token needs"),
+    ],
+)
+def test_a_damaged_vocabulary_is_refused(tmp_path, name, content, complaint):
+    (write_merges(tmp_path) / name).write_text(content)
+    with pytest.raises(InputError, match=complaint):
+        Tokenizer(tmp_path)
