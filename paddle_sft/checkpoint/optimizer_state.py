@@ -17,7 +17,7 @@ from paddle_sft.files import JsonObject, flush_to_disk
 from paddle_sft.formats.tensor_files import Entry, TensorFiles, read_header
 from paddle_sft.formats.tensor_writing import LazyTensor, Written, shard_name, split_by_size, write_file
 from paddle_sft.models.parameters import StoredState
-from paddle_sft.models.shapes import EMBEDDING, HEAD
+from paddle_sft.models.shapes import TABLES
 from paddle_sft.parallel.group import Group
 from paddle_sft.parallel.placement import Held, Index, Placement, holders_of, shape_of
 from paddle_sft.parallel.transfer import to_host
@@ -156,6 +156,6 @@ class _WholeTensors:
         return name in self._files.shapes
 
     def read(self, name: str, index: Index) -> np.ndarray:
-        if len(index) == 2 and not name.endswith((EMBEDDING, HEAD)):
+        if len(index) == 2 and not name.endswith(TABLES):
             return self._files.read(name, index[::-1]).T
         return self._files.read(name, index)

@@ -68,6 +68,11 @@ def model_source(config: SFTConfig) -> ModelSource:
     architecture = objective.adapted(architecture, config)
     objective.check_frozen_models(config, tokenizer)
     adapter = _adapter(config, stored, architecture)
+    if adapter and not stored and architecture.layer_inputs and architecture.vocab_size > base_architecture.vocab_size:
+        problem = (
+            "cannot add tokens to a model with hidden_size_per_layer_input, since peft would draw their inputs anew"
+        )
+        raise SettingError("lora", f"{problem}; tune the whole model, or use tokens that it has")
     if adapter:
         adapter = replace(adapter, whole={**adapter.whole, **dict.fromkeys(architecture.extra_weights, True)})
     if adapter and config.do_train:

@@ -13,7 +13,7 @@ from paddle_sft.data.tokenizer import Tokenizer
 from paddle_sft.formats.integer_weight import read_integers
 from paddle_sft.formats.tensor_writing import LazyTensor, Tensors
 from paddle_sft.models.model_files import ModelFiles
-from paddle_sft.models.shapes import EMBEDDING, HEAD, constant_names, linear_schemes, weight_shapes
+from paddle_sft.models.shapes import EMBEDDING, HEAD, LAYER_EMBEDDING, constant_names, linear_schemes, weight_shapes
 from paddle_sft.models.spec import ModelSpec
 from paddle_sft.peft.lora_files import StoredAdapter
 from paddle_sft.peft.lora_spec import LORA_A, LORA_B, TOKEN_ROWS, AdapterSpec, rows_name
@@ -59,7 +59,9 @@ class SourceWeights:
 
     def read(self, name: str, index: tuple[slice, ...] | None = None) -> np.ndarray:
         source = self._source
-        if name in (EMBEDDING, HEAD) and (source.new_tokens or self._changes_tables()):
+        if (name in (EMBEDDING, HEAD) and (source.new_tokens or self._changes_tables())) or (
+            name == LAYER_EMBEDDING and source.architecture.vocab_size > source.base_architecture.vocab_size
+        ):
             array = self._table(name)
         elif name.endswith(TOKEN_ROWS) and source.adapter:
             table = name.replace(TOKEN_ROWS, ".weight")
@@ -103,7 +105,9 @@ class SourceWeights:
         if stored and name in stored.spec.whole:
             known = stored.read(name)
         else:
-            known = self._base_files.read(EMBEDDING if source.base_architecture.tied_embeddings else name)
+            known = self._base_files.read(
+                EMBEDDING if name == HEAD and source.base_architecture.tied_embeddings else name
+            )
         size = source.architecture.vocab_size
         table = np.empty((size, known.shape[1]), np.float32)
         table[: len(known)] = known[:size]

@@ -10,13 +10,20 @@ from paddle import nn
 from paddle.distributed.fleet.utils import recompute
 from paddlenlp.transformers import PretrainedConfig, PretrainedModel
 
+from paddle_sft.errors import InputError
+from paddle_sft.models.gemma4_spec import Gemma4LayerSpec
 from paddle_sft.models.layouts import Layout
-from paddle_sft.models.modules.basic import ZEROS, RMSNorm
+from paddle_sft.models.modules.basic import ZEROS, add_part
+from paddle_sft.models.modules.gemma4 import Gemma4Layer
 from paddle_sft.models.modules.head import Head
 from paddle_sft.models.modules.layer import DecoderLayer, Memo
 from paddle_sft.models.modules.rotary import rotary_angles
 from paddle_sft.models.packed_linear import make_room_for_integers
-from paddle_sft.models.spec import ModelSpec
+from paddle_sft.models.shapes import EMBEDDING, input_modules, input_tables, output_modules
+from paddle_sft.models.spec import Carried, LayerSpec, ModelSpec
+
+_LAYERS: dict[type, type[DecoderLayer]] = {LayerSpec: DecoderLayer, Gemma4LayerSpec: Gemma4Layer}
+CarriedTensors = dict[Carried, paddle.Tensor]
 
 
 class Scores(NamedTuple):
@@ -55,14 +62,20 @@ class Decoder(PretrainedModel):
         self._rotary_of = {str(i): self._rotaries.index(layer.attention.rotary) for i, layer in enumerate(layers)}
 
         self.model = body = nn.Layer()
-        table = architecture.vocab_size, architecture.hidden_size
-        body.embed_tokens = nn.Embedding(*table, weight_attr=ZEROS)
+        tables = input_tables(architecture)
+        for name, table in tables.items():
+            body.add_sublayer(name.split(".")[1], nn.Embedding(*table, weight_attr=ZEROS))
+        for part in input_modules(architecture).values():
+            add_part(body, part)
         for name, shape in architecture.extra_weights.items():
             extra = body.add_sublayer(name.removeprefix("model.").removesuffix(".weight"), nn.Layer())
             extra.weight = extra.create_parameter(shape, default_initializer=ZEROS)
-        body.layers = nn.LayerDict({str(index): DecoderLayer(layer, index) for index, layer in enumerate(layers)})
-        body.norm = RMSNorm(architecture.norm)
-        head = body.embed_tokens if architecture.tied_embeddings else nn.Embedding(*table, weight_attr=ZEROS)
+        body.layers = nn.LayerDict({str(i): _LAYERS[type(layer)](layer, i) for i, layer in enumerate(layers)})
+        for part in output_modules(architecture).values():
+            add_part(body, part)
+        head = (
+            body.embed_tokens if architecture.tied_embeddings else nn.Embedding(*tables[EMBEDDING], weight_attr=ZEROS)
+        )
         self.lm_head = Head(head.weight, architecture.logit_cap)
         if architecture.quantization:
             make_room_for_integers(self, architecture.quantization)
@@ -83,7 +96,8 @@ class Decoder(PretrainedModel):
 
         Given `targets` `[n]`, it returns `Scores`. With `stops_at_head`, the head's input `[n, hidden_size]`.
         """
-        hidden, routing = self.run_layers(self.embed(input_ids, layout, span), layout)
+        hidden = self.embed(input_ids, layout, span)
+        hidden, routing = self.run_layers(hidden, layout, self.layer_inputs(input_ids, hidden))
         return self.run_head(hidden, routing, outputs_at, targets, stops_at_head)
 
     def embed(self, input_ids: paddle.Tensor, layout: Layout, span: Span | None) -> paddle.Tensor:
@@ -93,28 +107,50 @@ class Decoder(PretrainedModel):
         if span is not None:
             is_context = paddle.ones([len(hidden), 1], hidden.dtype).index_fill(span.positions, 0, 0.0)
             hidden = paddle.index_add(hidden * is_context, span.positions, 0, span.embeddings.astype(hidden.dtype))
-        # A 16-bit model has learned with the rounded factor.
-        return hidden if scale == 1 else hidden * paddle.full([1], scale, hidden.dtype)
+        if self.architecture.projected_width:
+            hidden = self.model.project_in(hidden).astype(hidden.dtype)
+        if (first := self.architecture.first_position_row) is not None:
+            if (length := layout.positions.max() + 1) > (limit := self.architecture.max_positions):
+                raise InputError(f"model: a row of {length} tokens is past its {limit} positions; shorten it")
+            hidden = hidden + self.model.embed_positions(paddle.to_tensor(layout.positions + first))
+        return _times(hidden, scale)
+
+    def layer_inputs(self, input_ids: paddle.Tensor, embedded: paddle.Tensor) -> CarriedTensors:
+        """Each layer's own input, in a model that has them."""
+        if not (spec := self.architecture.layer_inputs):
+            return {}
+        body, shape = self.model, [len(input_ids), -1, spec.norm.size]
+        projected = body.per_layer_model_projection(embedded) * self.architecture.hidden_size**-0.5
+        looked_up = _times(body.embed_tokens_per_layer(input_ids), spec.norm.size**0.5).reshape(shape)
+        normed = body.per_layer_projection_norm(projected.reshape(shape)).astype(looked_up.dtype)
+        inputs = ((looked_up + normed) * 0.5**0.5).flatten(1).split(self.architecture.num_layers, axis=1)
+        return {spec.of_layer(index): own for index, own in enumerate(inputs)}
 
     def neftune_noise(self, positions: np.ndarray) -> paddle.Tensor:
         """Uniform within alpha / sqrt(length * width), by each row's own length, so that packing does not change it."""
-        width, lengths = self.architecture.hidden_size, np.diff(np.flatnonzero(positions == 0), append=len(positions))
+        width = self.architecture.embedding_width
+        lengths = np.diff(np.flatnonzero(positions == 0), append=len(positions))
         bounds = np.repeat(self.neftune_alpha / np.sqrt(lengths * width), lengths).astype(np.float32)
         return paddle.uniform([len(positions), width], "float32", -1.0, 1.0) * paddle.to_tensor(bounds).unsqueeze(1)
 
     def run_layers(
-        self, hidden: paddle.Tensor, layout: Layout, routing: paddle.Tensor | None = None
+        self, hidden: paddle.Tensor, layout: Layout, carried: CarriedTensors, routing: paddle.Tensor | None = None
     ) -> tuple[paddle.Tensor, paddle.Tensor | None]:
-        """The residual stream `[tokens, hidden_size]` after the layers, and `routing` with their share added."""
+        """The residual stream `[tokens, hidden_size]` after the layers, and `routing` with their share added.
+
+        What they give to later layers is added to `carried`.
+        """
         tables = [rotary_angles(rotary, layout) for rotary in self._rotaries]
         recomputes = self.enable_recompute and self.training and not hidden.stop_gradient
         seed = int(self.pass_seeds.integers(2**31))
         for index, layer in self.model.layers.items():
-            inputs = hidden, layout, tables[self._rotary_of[index]], Memo(seed)
+            inputs = hidden, layout, tables[self._rotary_of[index]], Memo(seed), *map(carried.get, layer.spec.takes)
             hidden = recompute(layer, *inputs) if recomputes else layer(*inputs)
             if isinstance(hidden, tuple):
-                hidden, share = hidden[0], hidden[1] / self._mixtures
-                routing = share if routing is None else routing + share
+                hidden, *others = hidden
+                carried.update({given: others.pop(0) for given in layer.spec.gives})
+                for share in (statistics / self._mixtures for statistics in others):
+                    routing = share if routing is None else routing + share
         return hidden, routing
 
     def run_head(
@@ -125,7 +161,11 @@ class Decoder(PretrainedModel):
         targets: paddle.Tensor | None = None,
         stops_at_head: bool = False,
     ) -> paddle.Tensor | Scores:
-        hidden = self.model.norm(hidden if outputs_at is None else hidden.index_select(outputs_at))
+        hidden = hidden if outputs_at is None else hidden.index_select(outputs_at)
+        if self.architecture.norm:
+            hidden = self.model.norm(hidden)
+        if self.architecture.projected_width:
+            hidden = self.model.project_out(hidden).astype(hidden.dtype)
         # The head is linear, and its input is much narrower than the logits.
         if (scale := self.architecture.logit_scale) != 1:
             hidden = hidden * scale
@@ -160,3 +200,8 @@ class Decoder(PretrainedModel):
         finally:
             if was_training:
                 self.train()
+
+
+def _times(embeddings: paddle.Tensor, scale: float) -> paddle.Tensor:
+    # A 16-bit model has learned with the rounded factor.
+    return embeddings if scale == 1 else embeddings * paddle.full([1], scale, embeddings.dtype)

@@ -10,13 +10,14 @@ import numpy as np
 import paddle
 from paddle import nn
 
-from paddle_sft.models.decoder import Decoder, Scores, Span
+from paddle_sft.models.decoder import CarriedTensors, Decoder, Scores, Span
 from paddle_sft.models.layouts import Layout, Segments
 from paddle_sft.models.modules.basic import ZEROS, Linear, RMSNorm, add_tensor
 from paddle_sft.models.modules.experts import MixtureOfExperts
 from paddle_sft.models.modules.head import Columns, Head, pick
 from paddle_sft.models.packed_linear import layer_in
-from paddle_sft.models.spec import LinearSpec, ModelSpec, NormSpec, TensorSpec, Weighted
+from paddle_sft.models.shapes import EMBEDDING, LAYER_EMBEDDING, input_modules, input_tables, output_modules
+from paddle_sft.models.spec import Carried, LinearSpec, ModelSpec, NormSpec, TensorSpec, Weighted
 from paddle_sft.models.splitting import layers_of_stage, tensor_parallel_plan
 from paddle_sft.parallel.device import is_alone_on_cpu
 from paddle_sft.parallel.group import Group
@@ -35,27 +36,33 @@ from paddle_sft.parallel.topology import Topology
 def parallelize(model: Decoder, topology: Topology) -> None:
     """Leaves only this rank's part in `model`. Under `paddle.LazyGuard`, the other parts never take any memory."""
     spec, body, group, stage = model.architecture, model.model, topology.tensor, topology.pipeline
+    tables = input_tables(spec)
     if group.size > 1:
         for name, part in tensor_parallel_plan(spec).items():
             _replace_by_share(model, name, part, group)
         for layer in body.layers.values():
             layer.group = group
         vocabulary = Vocabulary(spec.vocab_size, group)
-        body.embed_tokens = vocabulary.embedding(spec.hidden_size, ZEROS)
-        head = body.embed_tokens if spec.tied_embeddings else vocabulary.embedding(spec.hidden_size, ZEROS)
+        body.embed_tokens = vocabulary.embedding(spec.embedding_width, ZEROS)
+        if spec.layer_inputs:
+            body.embed_tokens_per_layer = vocabulary.embedding(tables[LAYER_EMBEDDING][1], ZEROS)
+        head = body.embed_tokens if spec.tied_embeddings else vocabulary.embedding(spec.embedding_width, ZEROS)
         model.lm_head = VocabParallelHead(head.weight, vocabulary, spec.logit_cap)
     elif spec.tied_embeddings and is_alone_on_cpu(topology.world):
         # Its rows' gradients are then added into the head's, with no second table. Ranks need dense ones.
         body.embed_tokens._sparse = True
     for layer in body.layers.values():
-        if isinstance(mixture := layer_in(layer, layer.spec.mlp.name), MixtureOfExperts):
+        for mixture in (part for part in layer.children() if isinstance(part, MixtureOfExperts)):
             mixture.sharding_stage = topology.degrees.sharding_stage
     for index in set(range(spec.num_layers)) - set(layers_of_stage(spec, stage.rank, stage.size)):
         del body.layers[str(index)]
-    if not (stage.is_first or (stage.is_last and spec.tied_embeddings)):
-        del body.embed_tokens
+    elsewhere = [] if stage.is_first else [*tables, *input_modules(spec)]
     if not stage.is_last:
-        del body.norm, model.lm_head
+        elsewhere += output_modules(spec)
+        del model.lm_head
+    for name in elsewhere:
+        if not (name == EMBEDDING and stage.is_last and spec.tied_embeddings):
+            delattr(body, name.split(".")[1])
 
 
 def _replace_by_share(model: Decoder, name: str, part: Weighted, group: Group) -> None:
@@ -88,6 +95,9 @@ class ParallelDecoder(Decoder):
         super().__init__(architecture)
         self.topology, self._is_sliced = topology, topology.degrees.sharding_stage == 3
         parallelize(self, topology)
+        own = layers_of_stage(architecture, topology.pipeline.rank, topology.pipeline.size)
+        # Between pipeline stages, these travel as more columns of the residual stream.
+        self._received, self._sent = architecture.carried_into(own.start), architecture.carried_into(own.stop)
 
     def forward(
         self,
@@ -123,13 +133,27 @@ class ParallelDecoder(Decoder):
         stops_at_head: bool = False,
     ) -> Any:
         """This pipeline stage's layers, on what the stage before sent. Only the last gives what `forward` does."""
-        hidden = self.embed(input_ids, layout, span) if received is None else received
-        hidden, routing = hidden if isinstance(hidden, tuple) else (hidden, None)
-        hidden, routing = self.run_layers(hidden, layout, routing)
+        received, routing = received if isinstance(received, tuple) else (received, None)
+        if received is None:
+            hidden = self.embed(input_ids, layout, span)
+            carried = self.layer_inputs(input_ids, hidden)
+        else:
+            hidden, carried = self._taken_apart(received)
+        hidden, routing = self.run_layers(hidden, layout, carried, routing)
         if self.topology.pipeline.is_last:
             return self.run_head(hidden, routing, outputs_at, targets, stops_at_head)
+        if self._sent:
+            hidden = paddle.concat([hidden, *(carried[one].astype(hidden.dtype) for one in self._sent)], axis=1)
         sent = hidden if routing is None else (hidden, routing)
         return send_on(sent) if paddle.is_grad_enabled() else sent
+
+    def _taken_apart(self, received: paddle.Tensor) -> tuple[paddle.Tensor, CarriedTensors]:
+        hidden, *others = received.split(self._widths(self._received), axis=1) if self._received else [received]
+        return hidden, dict(zip(self._received, others, strict=True))
+
+    def _widths(self, carried: list[Carried]) -> list[int]:
+        ranks = self.topology.tensor.size
+        return [self.architecture.hidden_size, *(one.width // ranks if one.is_split else one.width for one in carried)]
 
     @paddle.no_grad()
     def _relay(
@@ -138,7 +162,7 @@ class ParallelDecoder(Decoder):
         """A pass through all pipeline stages in turn, for evaluation and generation. Training has a schedule."""
         stage, received = self.topology.pipeline, None
         if not stage.is_first:
-            shape = [len(input_ids), self.architecture.hidden_size]
+            shape = [len(input_ids), sum(self._widths(self._received))]
             received = stage.receive(shape, self.parameters()[0].dtype, stage.rank - 1)
         output = self.run_stage(received, input_ids, layout, outputs_at, targets)
         if stage.is_last:

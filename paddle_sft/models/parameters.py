@@ -13,7 +13,7 @@ import paddle
 from paddle_sft.formats.tensor_writing import LazyTensor, Tensors
 from paddle_sft.models.packed_linear import load_packed, packed_tensors
 from paddle_sft.models.parallelize import ParallelDecoder
-from paddle_sft.models.shapes import EMBEDDING, HEAD, constant_names
+from paddle_sft.models.shapes import TABLES, constant_names
 from paddle_sft.parallel.group import Group
 from paddle_sft.parallel.part import sum_of_squares
 from paddle_sft.parallel.placement import Held, Index, Placement, collect, holders_of
@@ -44,7 +44,7 @@ class _InFile:
     @property
     def _is_transposed(self) -> bool:
         """Paddle's linear layers hold [inputs, outputs]; the files hold [outputs, inputs]."""
-        return len(self.whole_shape) == 2 and not self.name.endswith((EMBEDDING, HEAD))
+        return len(self.whole_shape) == 2 and not self.name.endswith(TABLES)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -100,7 +100,7 @@ def stored_parameters(model: ParallelDecoder) -> dict[str, StoredParameter]:
         placement = Placement(block, block, flat=flat_range(parameter))
         if getattr(parameter, "is_distributed", False):
             axis, whole = parameter.split_axis, list(block)
-            whole[axis] = model.architecture.vocab_size if name in (EMBEDDING, HEAD) else block[axis] * group.size
+            whole[axis] = model.architecture.vocab_size if name in TABLES else block[axis] * group.size
             start, sections = block[axis] * group.rank, getattr(parameter, "split_sections", ())
             placement = Placement(tuple(whole), block, axis, start, placement.flat, sections)
         stored[name] = StoredParameter(name, parameter, placement)

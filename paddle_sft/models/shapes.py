@@ -5,9 +5,12 @@ from collections.abc import Iterator
 
 from paddle_sft.formats.integer_weight import stored_shapes
 from paddle_sft.formats.quantized_config import Scheme
-from paddle_sft.models.spec import Composite, LinearSpec, ModelSpec, TensorSpec, Weighted
+from paddle_sft.models.spec import Composite, LinearSpec, ModelSpec, NormSpec, TensorSpec, Weighted
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+POSITIONS, LAYER_EMBEDDING = "model.embed_positions.weight", "model.embed_tokens_per_layer.weight"
+# Their rows are looked up. Paddle holds them as the files do, and every other matrix transposed.
+TABLES = EMBEDDING, HEAD, POSITIONS, LAYER_EMBEDDING
 # The most that a loss holds at a time: 256 MiB of float32 on a CPU. Each chunk reads the whole head and adds to its
 # gradient, which would hold an accelerator up, so there it is 1 GiB.
 LOGITS_PER_CHUNK, LOGITS_PER_ACCELERATOR_CHUNK = 2**26, 2**28
@@ -23,6 +26,35 @@ def modules_within(spec: Composite, path: str) -> Iterator[tuple[str, Weighted]]
     for part in spec.parts():
         name = f"{path}.{part.name}"
         yield from [(name, part)] if isinstance(part, Weighted) else modules_within(part, name)
+
+
+def input_tables(architecture: ModelSpec) -> dict[str, tuple[int, int]]:
+    """Those that the first layer's input is looked up in, with their shapes."""
+    tables, tokens = {}, architecture.vocab_size
+    tables[EMBEDDING] = tokens, architecture.embedding_width
+    if architecture.first_position_row is not None:
+        tables[POSITIONS] = architecture.first_position_row + architecture.max_positions, architecture.hidden_size
+    if inputs := architecture.layer_inputs:
+        tables[LAYER_EMBEDDING] = tokens, architecture.num_layers * inputs.norm.size
+    return tables
+
+
+def input_modules(architecture: ModelSpec) -> dict[str, Weighted]:
+    """What lies between those tables and the layers, by name."""
+    hidden, parts = architecture.hidden_size, list[Weighted]()
+    if architecture.projected_width:
+        parts += [LinearSpec("project_in", architecture.projected_width, hidden)]
+    if inputs := architecture.layer_inputs:
+        width = architecture.num_layers * inputs.norm.size
+        parts += [LinearSpec("per_layer_model_projection", hidden, width), inputs.norm]
+    return {f"model.{part.name}": part for part in parts}
+
+
+def output_modules(architecture: ModelSpec) -> dict[str, Weighted]:
+    """What lies between the layers and the head, by name."""
+    width = architecture.projected_width
+    parts = architecture.norm, LinearSpec("project_out", architecture.hidden_size, width) if width else None
+    return {f"model.{part.name}": part for part in parts if part}
 
 
 def constant_names(architecture: ModelSpec) -> set[str]:
@@ -64,13 +96,13 @@ def table_names(architecture: ModelSpec) -> list[str]:
 
 def weight_shapes(architecture: ModelSpec) -> dict[str, tuple[int, ...]]:
     """Of a float model's tensors, in the order in which it uses them. A linear layer's is `[outputs, inputs]`."""
-    table = architecture.vocab_size, architecture.hidden_size
-    shapes = {EMBEDDING: table, **architecture.extra_weights}
-    for name, part in {**layer_modules(architecture), "model.norm": architecture.norm}.items():
+    shapes = {**input_tables(architecture), **architecture.extra_weights}
+    modules = input_modules(architecture) | layer_modules(architecture) | output_modules(architecture)
+    for name, part in modules.items():
         if isinstance(part, TensorSpec):
             shapes[name] = part.shape
             continue
         shapes[f"{name}.weight"] = (part.outputs, part.inputs) if isinstance(part, LinearSpec) else (part.size,)
-        if isinstance(part, LinearSpec) and part.bias:
-            shapes[f"{name}.bias"] = (part.outputs,)
-    return shapes | dict.fromkeys(table_names(architecture), table)
+        if part.is_centered if isinstance(part, NormSpec) else part.bias:
+            shapes[f"{name}.bias"] = shapes[f"{name}.weight"][:1]
+    return shapes | dict.fromkeys(table_names(architecture), shapes[EMBEDDING])

@@ -5,7 +5,7 @@ A field with a default is a switch, and the default is what Llama does. A `name`
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from paddle_sft.formats.file_layout import FileLayout
 from paddle_sft.formats.quantized_config import Quantization, parse_quantization
@@ -37,6 +37,8 @@ class NormSpec:
     gain_offset: float = 0.0
     # It normalises all heads together, of which a tensor-parallel rank has only some.
     spans_heads: bool = False
+    # LayerNorm: the mean is taken away first, and a bias is added last.
+    is_centered: bool = False
 
 
 @dataclass(frozen=True)
@@ -207,23 +209,27 @@ class ClampedGate:
 
 @dataclass(frozen=True)
 class MLPSpec:
-    """down(activation(gate(x)) * up(x))."""
+    """down(activation(gate(x)) * up(x)); or, with no gate, down(activation(up(x)))."""
 
     name: str
     hidden_size: int
     intermediate_size: int
-    # Of the gate, up and down projections.
-    names: tuple[str, str, str]
+    # Of the gate, if there is one, and of the up and down projections.
+    names: tuple[str, ...]
     bias: bool = False
-    activation: Literal["silu", "gelu_tanh"] | ClampedGate = "silu"
+    activation: Literal["silu", "gelu_tanh", "gelu", "relu"] | ClampedGate = "silu"
     # One layer, `gate_up_proj`, gives the gate and then up.
     is_fused: bool = False
 
+    @property
+    def has_gate(self) -> bool:
+        return len(self.names) == 3
+
     def parts(self) -> list[LinearSpec]:
-        widths = dict.fromkeys(self.names[:2], self.intermediate_size)
+        widths = dict.fromkeys(self.names[:-1], self.intermediate_size)
         return [
             *_widening(self.hidden_size, widths, self.bias, "gate_up_proj" if self.is_fused else None),
-            LinearSpec(self.names[2], self.intermediate_size, self.hidden_size, self.bias, "row"),
+            LinearSpec(self.names[-1], self.intermediate_size, self.hidden_size, self.bias, "row"),
         ]
 
 
@@ -275,6 +281,19 @@ class ExpertsSpec:
         ]
 
 
+class Carried(NamedTuple):
+    """A tensor `[tokens, width]` that reaches a layer beside the residual stream."""
+
+    name: str
+    layer: int
+    width: int
+    # A tensor-parallel rank has only its share of the width.
+    is_split: bool = False
+
+
+LayerPart = Weighted | AttentionSpec | DeltaNetSpec | MLPSpec | ExpertsSpec
+
+
 @dataclass(frozen=True)
 class LayerSpec:
     """Two branches, each of which reads the residual stream through its norm and adds its output to the stream."""
@@ -288,13 +307,28 @@ class LayerSpec:
     mlp_output_norm: NormSpec | None = None
     residual_dropout: float = 0.0
     residual_scale: float = 1.0
+    # The output norms come after the residual sums, in place of ahead of them.
+    norms_sums: bool = False
+    # What it is called with, and what it returns, beyond the stream.
+    takes: tuple[Carried, ...] = ()
+    gives: tuple[Carried, ...] = ()
 
-    def parts(self) -> list[Weighted | AttentionSpec | DeltaNetSpec | MLPSpec | ExpertsSpec]:
+    def parts(self) -> list[LayerPart]:
         attending = self.attention_norm, self.attention, self.attention_output_norm
         return [part for part in (*attending, self.mlp_norm, self.mlp, self.mlp_output_norm) if part]
 
 
 Composite = LayerSpec | AttentionSpec | DeltaNetSpec | MLPSpec | ExpertsSpec
+
+
+@dataclass(frozen=True)
+class LayerInputsSpec:
+    """An input for each layer: its slice of a second embedding, and its normed slice of a projection of the first."""
+
+    norm: NormSpec
+
+    def of_layer(self, index: int) -> Carried:
+        return Carried("input", index, self.norm.size)
 
 
 @dataclass(frozen=True)
@@ -305,11 +339,16 @@ class ModelSpec:
     hidden_size: int
     max_positions: int
     layers: tuple[LayerSpec, ...]
-    norm: NormSpec
+    norm: NormSpec | None
     # What `config.json` said, to be written again. Of a multimodal model, its `text_config`.
     source: dict[str, Any]
     tied_embeddings: bool = False
     embedding_scale: float = 1.0
+    # Of the embedding and the head, if `project_in` and `project_out` lie between them and the layers.
+    projected_width: int | None = None
+    # With learned positions, the row of `embed_positions` that stands for position 0.
+    first_position_row: int | None = None
+    layer_inputs: LayerInputsSpec | None = None
     logit_scale: float = 1.0
     # c, where a scaled logit x becomes c tanh(x / c).
     logit_cap: float | None = None
@@ -328,8 +367,17 @@ class ModelSpec:
         return len(self.layers)
 
     @property
+    def embedding_width(self) -> int:
+        return self.projected_width or self.hidden_size
+
+    @property
     def mixtures(self) -> list[ExpertsSpec]:
-        return [layer.mlp for layer in self.layers if isinstance(layer.mlp, ExpertsSpec)]
+        return [part for layer in self.layers for part in layer.parts() if isinstance(part, ExpertsSpec)]
+
+    def carried_into(self, start: int) -> list[Carried]:
+        """What the layers from `start` on need from ahead of them."""
+        given = {one for layer in self.layers[start:] for one in layer.gives}
+        return list(dict.fromkeys(one for layer in self.layers[start:] for one in layer.takes if one not in given))
 
     @property
     def rotaries(self) -> list[RotarySpec | None]:

@@ -5,7 +5,7 @@ import math
 from paddle_sft.config.combinations import Degrees
 from paddle_sft.config.settings import SettingError
 from paddle_sft.models.shapes import layer_modules
-from paddle_sft.models.spec import DeltaNetSpec, ExpertsSpec, ModelSpec, Weighted
+from paddle_sft.models.spec import DeltaNetSpec, ExpertsSpec, ModelSpec, NormSpec, TensorSpec, Weighted
 
 
 def tensor_parallel_plan(architecture: ModelSpec) -> dict[str, Weighted]:
@@ -13,7 +13,8 @@ def tensor_parallel_plan(architecture: ModelSpec) -> dict[str, Weighted]:
     branches = {
         f"model.layers.{index}.{branch.name}"
         for index, layer in enumerate(architecture.layers)
-        for branch in (layer.attention, layer.mlp)
+        for branch in layer.parts()
+        if not isinstance(branch, NormSpec | TensorSpec)
     }
     modules = layer_modules(architecture).items()
     return {name: part for name, part in modules if ".".join(name.split(".")[:4]) in branches}
@@ -32,7 +33,8 @@ def check_splits(architecture: ModelSpec, degrees: Degrees) -> None:
             "tensor_parallel_degree" if degrees.tensor > 1 else "sharding",
             "cannot slice the packed weights of a quantized model; use data ranks or pipeline_parallel_degree",
         )
-    mlps = [layer.mlp.expert if isinstance(layer.mlp, ExpertsSpec) else layer.mlp for layer in architecture.layers]
+    mlps = [layer.mlp for layer in architecture.layers if not isinstance(layer.mlp, ExpertsSpec)]
+    mlps += [mixture.expert for mixture in architecture.mixtures]
     mixers = [layer.attention for layer in architecture.layers]
     attentions = [mixer for mixer in mixers if not isinstance(mixer, DeltaNetSpec)]
     sizes = {
@@ -40,6 +42,7 @@ def check_splits(architecture: ModelSpec, degrees: Degrees) -> None:
         "num_key_value_heads": math.gcd(*(attention.kv_heads for attention in attentions)),
         "linear_num_key_heads": math.gcd(*(mixer.key_heads for mixer in mixers if isinstance(mixer, DeltaNetSpec))),
         "intermediate_size": math.gcd(*(mlp.intermediate_size for mlp in mlps)),
+        "hidden_size_per_layer_input": architecture.layer_inputs.norm.size if architecture.layer_inputs else 0,
     }
     common = math.gcd(*sizes.values())
     if common % degrees.tensor:

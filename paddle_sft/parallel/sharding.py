@@ -38,9 +38,9 @@ class SlicedModel(GroupShardedStage3):
         )
         self._topology = topology
         # Autocast looks rows up in float32, and rounds every other matrix.
-        table = model.model.embed_tokens.weight
+        tables = {id(table.weight) for name, table in model.model.named_children() if name.startswith("embed_")}
         self._rounded = [
-            p for p in model.parameters() if flat_range(p) and p.dtype == paddle.float32 and p is not table
+            p for p in model.parameters() if flat_range(p) and p.dtype == paddle.float32 and id(p) not in tables
         ]
         # The run's autocast. All ranks must gather in one type, whatever a user's `training_step` does.
         self.autocast: Callable[[], AbstractContextManager[None]] = nullcontext

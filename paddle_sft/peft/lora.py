@@ -100,10 +100,10 @@ class Adapter:
         architecture = model.architecture
         vocabulary = Vocabulary(architecture.vocab_size, model.topology.tensor)
         if EMBEDDING in tokens and (embedding := getattr(model.model, "embed_tokens", None)):
-            embedding.token_adapter = TokenRows(tokens[EMBEDDING], architecture.hidden_size, vocabulary)
+            embedding.token_adapter = TokenRows(tokens[EMBEDDING], architecture.embedding_width, vocabulary)
         if head := getattr(model, "lm_head", None):
             if HEAD in tokens:
-                head.token_adapter = TokenRows(tokens[HEAD], architecture.hidden_size, vocabulary)
+                head.token_adapter = TokenRows(tokens[HEAD], architecture.embedding_width, vocabulary)
             elif EMBEDDING in tokens and architecture.tied_embeddings:
                 head.token_adapter = model.model.embed_tokens.token_adapter
 

@@ -230,7 +230,8 @@ def _with_tables_of_adapter(base: ModelSpec, fields: _Fields, shapes: dict[str, 
 
 
 def with_vocabulary(architecture: ModelSpec, size: int) -> ModelSpec:
-    return replace(architecture, vocab_size=size, source={**architecture.source, "vocab_size": size})
+    sizes = dict.fromkeys(["vocab_size", *["vocab_size_per_layer_input"] * bool(architecture.layer_inputs)], size)
+    return replace(architecture, vocab_size=size, source={**architecture.source, **sizes})
 
 
 def _update_of(module: str, fields: _Fields) -> LowRank:

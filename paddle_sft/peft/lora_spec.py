@@ -69,7 +69,7 @@ class AdapterSpec:
             shapes[module + LORA_A] = rank, linears[module].inputs
             shapes[module + LORA_B] = linears[module].outputs, rank
         for table, tokens in self.token_rows.items():
-            shapes[rows_name(table)] = len(tokens), architecture.hidden_size
+            shapes[rows_name(table)] = len(tokens), architecture.embedding_width
         return shapes
 
     def adapted_parts(self, stack: ExpertStack) -> list[str] | None:

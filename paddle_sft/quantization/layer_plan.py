@@ -9,8 +9,8 @@ from typing import NamedTuple
 from paddle_sft.config.quantization_keys import QuantizationKeys
 from paddle_sft.config.settings import SettingError
 from paddle_sft.formats.quantized_config import Scheme
-from paddle_sft.models.shapes import linear_shapes
-from paddle_sft.models.spec import ExpertsSpec, LayerSpec, ModelSpec
+from paddle_sft.models.shapes import input_modules, linear_shapes, output_modules
+from paddle_sft.models.spec import ExpertsSpec, LayerSpec, LinearSpec, ModelSpec
 from paddle_sft.quantization.wiring import Tap, branches_of, mlp_taps, mlps_of
 
 logger = logging.getLogger(__name__)
@@ -119,7 +119,9 @@ def _group_size(keys: QuantizationKeys, linears: list[Linear]) -> int:
 
 def _linears_and_gates(architecture: ModelSpec) -> tuple[tuple[Linear, ...], tuple[str, ...]]:
     """A unit is all routed experts of a mixture, or else the layers that share an input."""
-    shapes, linears, gates = linear_shapes(architecture), {}, []
+    shapes, linears = linear_shapes(architecture), {}
+    outside_blocks = input_modules(architecture) | output_modules(architecture)
+    gates = [name for name, part in outside_blocks.items() if isinstance(part, LinearSpec)]
     for index, layer in enumerate(architecture.layers):
         prefix = f"model.layers.{index}."
         for tap, mixture in _taps_of(layer):

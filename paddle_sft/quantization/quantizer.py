@@ -65,14 +65,15 @@ def quantize_blocks(
     on_block: Callable[[], object] = lambda: None,
 ) -> Outcome:
     """`hidden` is the first block's input for each pass, and `dtype` what floats will be stored as."""
-    outcome, walk = Outcome({}, []), Walk(calibration, hidden, recipe.step_counts[0])
-    float_walk = replace(walk, idle_experts=[])
-    del hidden
     with model.evaluating():
+        ids = (paddle.to_tensor(one.batch.input_ids) for one in calibration.passes)
+        walk = Walk(calibration, hidden, list(map(model.layer_inputs, ids, hidden)), recipe.step_counts[0])
+        outcome, float_walk = Outcome({}, []), replace(walk, idle_experts=[])
+        del hidden
         for index, block in model.model.layers.items():
             prefix, aims = f"model.layers.{index}.", Aims()
             if not recipe.refines:
-                float_walk.hidden = walk.hidden
+                float_walk.hidden, float_walk.carried = walk.hidden, walk.carried
             float_sites = float_walk.through(block, aims if recipe.refines else None)
             with on_device(block):
                 if recipe.smooth or recipe.awq:

@@ -40,10 +40,10 @@ class Replay(ExitStack):
                     self._run(number)
         return list(seen.values())
 
-    def outputs(self) -> Tensors:
-        """The residual stream after the block."""
+    def outputs(self) -> list[tuple[paddle.Tensor, ...]]:
+        """For each pass, the residual stream after the block, and whatever else it returns."""
         outputs = map(self._run, range(len(self._arguments)))
-        return [output[0] if isinstance(output, tuple) else output for output in outputs]
+        return [output if isinstance(output, tuple) else (output,) for output in outputs]
 
     def settle(self, name: str, outputs: Tensors) -> None:
         """From now on that module gives these outputs, and does not run."""

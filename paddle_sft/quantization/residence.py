@@ -30,8 +30,9 @@ def move(part: nn.Layer, device: str) -> None:
 
 
 def move_all_but_blocks(model: Decoder) -> None:
-    for part in (model.model.embed_tokens, model.model.norm, model.lm_head):
-        move(part, paddle.get_device())
+    for part in (*model.model.children(), model.lm_head):
+        if part is not model.model.layers:
+            move(part, paddle.get_device())
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import paddle
 
+from paddle_sft.models.decoder import CarriedTensors
 from paddle_sft.models.layouts import Segments
 from paddle_sft.models.modules.layer import DecoderLayer
 from paddle_sft.models.modules.mlp import GatedMLP
@@ -13,7 +14,7 @@ from paddle_sft.models.packed_linear import layer_in
 from paddle_sft.models.spec import ExpertsSpec, MLPSpec
 from paddle_sft.quantization.calibration import Calibration
 from paddle_sft.quantization.replay import Replay, Tensors
-from paddle_sft.quantization.wiring import Branch, Source, Tap, branches_of, mlp_taps, mlps_of
+from paddle_sft.quantization.wiring import Branch, Source, branches_of, mlp_taps, mlps_of
 
 # What refinement aims at, under a site's first reader. For a site that ends a branch, it is the residual stream that
 # the branch leaves behind, or the branch's output if a norm follows. For others, the input of its norm, or its own.
@@ -43,6 +44,7 @@ class Walk:
 
     calibration: Calibration
     hidden: Tensors
+    carried: list[CarriedTensors]
     # An expert counts as idle if these first batches give it no token.
     fewest_steps: int
     idle_experts: list[str] = field(default_factory=list)
@@ -51,20 +53,27 @@ class Walk:
         """The block's sites, in the order in which it reaches them. `hidden` ends as its output, and `aims` filled."""
         layouts = [Segments(one.batch.lengths) for one in self.calibration.passes]
         rotary = block.spec.attention.rotary
-        arguments = [(x, layout, rotary_angles(rotary, layout)) for x, layout in zip(self.hidden, layouts, strict=True)]
+        arguments = [
+            (x, layout, rotary_angles(rotary, layout), None, *map(carried.get, block.spec.takes))
+            for x, layout, carried in zip(self.hidden, layouts, self.carried, strict=True)
+        ]
         with Replay(block, arguments) as replay:
             for branch in branches_of(block.spec):
                 if isinstance(branch.part, ExpertsSpec):
-                    yield from self._through_experts(replay, branch.part, *branch.taps())
+                    yield from self._through_experts(replay, branch.part, branch)
                 else:
                     yield from _through_branch(replay, branch, aims)
-            self.hidden = replay.outputs()
+            outputs = replay.outputs()
+        self.hidden = [output[0] for output in outputs]
+        given = (dict(zip(block.spec.gives, output[1:], strict=False)) for output in outputs)
+        self.carried = [old | new for old, new in zip(self.carried, given, strict=True)]
 
-    def _through_experts(self, replay: Replay, spec: ExpertsSpec, tap: Tap) -> Iterator[Site]:
+    def _through_experts(self, replay: Replay, spec: ExpertsSpec, branch: Branch) -> Iterator[Site]:
         """Each expert runs by itself, on its own tokens."""
-        (normed,) = replay.inputs_of(spec.name)
+        (normed,), (tap,) = replay.inputs_of(spec.name), branch.taps()
+        routed = replay.inputs_of(tap.gates[0])[0] if branch.is_routed_apart else normed
         yield Site(tap.readers, tap.source, normed, is_only_scaled=True)
-        choices = [layer_in(replay.block, spec.name).routing(x).chosen for x in normed]
+        choices = [layer_in(replay.block, spec.name).routing(x).chosen for x in routed]
         first_choices = self.calibration.within(self.fewest_steps, choices)
         counts = self.calibration.total((chosen.sum(0) for chosen in first_choices), [spec.count]).tolist()
         for index, (path, mlp) in enumerate(mlps_of(spec).items()):

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from paddle_sft.models.gemma4_spec import Gemma4LayerSpec, InputBranchSpec, SharingAttentionSpec
 from paddle_sft.models.spec import (
     AttentionSpec,
     ClampedGate,
@@ -44,14 +45,19 @@ class Branch(NamedTuple):
     """A module of a block, with the norms on its input and on its output."""
 
     norm: NormSpec | None
-    part: AttentionSpec | DeltaNetSpec | MLPSpec | ExpertsSpec
+    part: AttentionSpec | DeltaNetSpec | MLPSpec | ExpertsSpec | InputBranchSpec
     output_norm: NormSpec | None
+    # Of a mixture: its router reads another input than its experts do.
+    is_routed_apart: bool = False
 
     def taps(self) -> list[Tap]:
         """In the order in which they are reached. Of a mixture, only its own input; `mlps_of` has the rest."""
         part, source = self.part, Source(self.norm.name, is_norm=True) if self.norm else None
         if isinstance(part, ExpertsSpec):
-            return [_mixture_tap(part, source)]
+            tap = _mixture_tap(part, source)
+            return [replace(tap, readers=tap.readers[1:]) if self.is_routed_apart else tap]
+        if isinstance(part, InputBranchSpec):
+            return [Tap([name], None) for name in _linears(part)]
         if isinstance(part, MLPSpec):
             return mlp_taps(part, part.name, source)
         if isinstance(part, DeltaNetSpec):
@@ -62,10 +68,16 @@ class Branch(NamedTuple):
 
 
 def branches_of(layer: LayerSpec) -> list[Branch]:
-    return [
+    branches = [
         Branch(layer.attention_norm, layer.attention, layer.attention_output_norm),
         Branch(layer.mlp_norm, layer.mlp, layer.mlp_output_norm),
     ]
+    if isinstance(layer, Gemma4LayerSpec):
+        if side := layer.experts:
+            branches.append(Branch(side.input_norm, side.mixture, side.output_norm, is_routed_apart=True))
+        if third := layer.input_branch:
+            branches.append(Branch(None, third, third.output_norm))
+    return branches
 
 
 def mlps_of(mixture: ExpertsSpec) -> dict[str, MLPSpec]:
@@ -77,7 +89,7 @@ def mlp_taps(spec: MLPSpec, path: str, source: Source | None = None) -> list[Tap
     *widening, down = _linears(spec)
     size = spec.intermediate_size
     up = Source(widening[-1], outputs=np.arange(size, 2 * size) if spec.is_fused else None)
-    is_linear_in_up = not isinstance(spec.activation, ClampedGate)
+    is_linear_in_up = not isinstance(spec.activation, ClampedGate) if spec.has_gate else spec.activation == "relu"
     return _within(path, [Tap(widening, None), Tap([down], up if is_linear_in_up else None)], source)
 
 
@@ -90,6 +102,9 @@ def _mixture_tap(spec: ExpertsSpec, source: Source | None) -> Tap:
 def _attention_taps(spec: AttentionSpec) -> list[Tap]:
     """A head's output is a weighted sum of values, also with sinks or a gate."""
     *widening, output = _linears(spec)
+    if isinstance(spec, SharingAttentionSpec):
+        # The values' norm would undo a scale.
+        return [Tap(widening, None), Tap([output], None)]
     values = np.arange(spec.kv_heads * spec.head_dim)
     channels = values.reshape(spec.kv_heads, -1).repeat(spec.heads // spec.kv_heads, axis=0).ravel()
     outputs = values + _width_of(spec, widening[-1]) - len(values)
@@ -114,7 +129,7 @@ def _delta_net_taps(spec: DeltaNetSpec) -> list[Tap]:
     return [Tap(widening, None, tuple(rates)), Tap([output], norm)]
 
 
-def _linears(spec: AttentionSpec | DeltaNetSpec | MLPSpec | ExpertsSpec) -> list[str]:
+def _linears(spec: AttentionSpec | DeltaNetSpec | MLPSpec | ExpertsSpec | InputBranchSpec) -> list[str]:
     return [part.name for part in spec.parts() if isinstance(part, LinearSpec)]
 
 

@@ -9,6 +9,7 @@ from paddle_sft.config.combinations import Degrees
 from paddle_sft.config.settings import SFTConfig
 from paddle_sft.datasets.packed import PackedDataset
 from paddle_sft.loading.source import ModelSource
+from paddle_sft.models.gemma4_spec import Gemma4LayerSpec
 from paddle_sft.models.shapes import (
     LOGITS_PER_ACCELERATOR_CHUNK,
     LOGITS_PER_CHUNK,
@@ -51,7 +52,7 @@ def estimate_memory(
     # LOMO keeps nothing for the base, and AdaLomo next to nothing.
     kept = adapter + (0 if config.fuses_update else base)
     tokens, trained_tokens = _largest_pass(dataset, config, on_cpu)
-    table = architecture.vocab_size * architecture.hidden_size
+    table = architecture.vocab_size * architecture.embedding_width
     logits = min(trained_tokens * architecture.vocab_size, LOGITS_PER_CHUNK if on_cpu else LOGITS_PER_ACCELERATOR_CHUNK)
     # 16-bit logits are widened. The head's gradient waits for the embedding's, and both are whole tables.
     passing = (6 if is_16_bit else 4) * logits + (8 * table if base else 0)
@@ -90,7 +91,11 @@ def _largest_pass(dataset: PackedDataset, config: SFTConfig, on_cpu: bool) -> tu
 def _values_of_token(architecture: ModelSpec, recomputes: bool, degrees: Degrees, on_cpu: bool) -> float:
     """What the backward pass needs of each token. A pipeline's first stage holds a pass for every stage."""
     layers = [_values_in_layer(layer, degrees, on_cpu) for layer in architecture.layers]
-    return len(layers) * architecture.hidden_size + 2 * max(layers) if recomputes else sum(layers) + max(layers)
+    # The layers' own inputs are made for all at once, from a projection that its norm keeps.
+    carried = 3 * len(layers) * architecture.layer_inputs.norm.size if architecture.layer_inputs else 0
+    return carried + (
+        len(layers) * architecture.hidden_size + 2 * max(layers) if recomputes else sum(layers) + max(layers)
+    )
 
 
 def _values_in_layer(layer: LayerSpec, degrees: Degrees, on_cpu: bool) -> float:
@@ -103,8 +108,20 @@ def _values_in_layer(layer: LayerSpec, degrees: Degrees, on_cpu: bool) -> float:
     else:
         of_heads = (3 if attention.qk_norms else 2) * (attention.heads + attention.kv_heads) * attention.head_dim
     # A CPU computes the gate's output again.
-    inner = (2 if on_cpu else 3) * dense.intermediate_size * (experts or 1)
-    return (4 + 3 * experts) * attention.hidden_size + (of_heads + inner) / degrees.tensor
+    inner = (1 if not dense.has_gate else 2 if on_cpu else 3) * dense.intermediate_size * (experts or 1)
+    more = _values_of_gemma4(layer, degrees) if isinstance(layer, Gemma4LayerSpec) else 0
+    return (4 + 3 * experts) * attention.hidden_size + (of_heads + inner) / degrees.tensor + more
+
+
+def _values_of_gemma4(layer: Gemma4LayerSpec, degrees: Degrees) -> float:
+    """Of `layer_scalar`, the experts beside the MLP, and the third branch."""
+    whole, split = 1, 0
+    if layer.experts:
+        mixture = layer.experts.mixture
+        whole, split = whole + 4 + 3 * mixture.per_token, 3 * mixture.per_token * mixture.expert.intermediate_size
+    if layer.input_branch:
+        whole, split = whole + 2, split + 3 * layer.input_branch.own_input.width
+    return whole * layer.attention.hidden_size + split / degrees.tensor
 
 
 def _saved_by_packing(architecture: ModelSpec, weight_bytes: int) -> float:

@@ -174,7 +174,8 @@ def _check_ranks(config: SFTConfig) -> None:
 
 def _float_type(source: ModelFiles) -> str:
     """The source's own, so that what stays float neither grows nor loses anything."""
-    name = str(source.read("model.norm.weight").dtype)
+    last_norm = [name for name in source.shapes if name.endswith("norm.weight")][-1]
+    name = str(source.read(last_norm).dtype)
     return "float32" if name == "float64" else name
 
 

@@ -55,7 +55,8 @@ def test_a_field_that_asks_for_what_is_computed_changes_nothing(tmp_path, model_
     fields = {"is_causal": True, "norm_topk_prob": True, "use_mrope": False, "router_jitter_noise": 0.0}
     fields |= {"pruned_heads": {}, "attention_bias": False, "early_stopping": False, "never_set": None}
     fields = {name: value for name, value in fields.items() if name not in FAMILIES[model_type].model_fields}
-    plain, given = (read(tmp_path, model_type, num_key_value_heads=4, **more) for more in ({}, fields))
+    sizes = {"vocab_size_per_layer_input": LLAMA["vocab_size"]} if model_type == "gemma4_text" else {}
+    plain, given = (read(tmp_path, model_type, num_key_value_heads=4, **sizes, **more) for more in ({}, fields))
     assert vars(given) == {**vars(plain), "source": {**plain.source, **fields}}
 
 

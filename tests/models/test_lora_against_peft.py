@@ -90,6 +90,8 @@ FIRST_OF_FAMILY = {families.config_of(name)["model_type"]: name for name in reve
 OURS_IN_5 = {
     **{name: (name, {}) for name in [*FIRST_OF_FAMILY.values(), *WRAPPED]},
     "rslora-dropout": ("ernie4_5_moe", {"rslora": True, "lora_dropout": 0.2, "lora_rank": 3, **TOKENS}),
+    "experts-beside-mlp": ("gemma4_text-experts", {}),
+    "narrow-tokens": ("opt-like-350m", {"lora_target_modules": "out_proj,fc1", **TOKENS}),
     "only-stacks": ("gpt_oss", {"lora_target_modules": "gate_up_proj"}),
     "only-up": ("gpt_oss", {"lora_target_modules": "up_proj,experts.down_proj"}),
     "only-shared": ("deepseek_v3", {"lora_target_modules": r".*(shared_experts|0\.mlp)\..*_proj"}),
@@ -107,6 +109,8 @@ OURS_IN_5 = {
 }
 THEIRS_IN_5 = {
     "all-linear": ("deepseek_v3", {"target_modules": "all-linear"}),
+    "renamed": ("opt", {"target_modules": "all-linear"}),
+    "beside-mlp": ("gemma4_text-experts", {"target_modules": "all-linear"}),
     "old-names": ("qwen2_moe", {"target_modules": ["gate_proj", "up_proj", "q_proj"], "use_rslora": True}),
     "mixtral": ("mixtral-sharded", {"target_modules": "all-linear"}),
     "interleaved": ("gpt_oss", {"target_modules": ["v_proj"], "target_parameters": EXPERTS}),
@@ -121,7 +125,11 @@ def write_base(folder, name):
     text, kind, outer = WRAPPED.get(name, (name, None, {}))
     tying = {key: outer[key] for key in outer.keys() & {"tie_word_embeddings"}}
     config = {**families.config_of(text), **tying}
-    weights = {n: LazyTensor.of(a) for n, a in toys.read_weights(toys.write_model(folder, **config)).items()}
+    written, our_name = (
+        toys.read_weights(toys.write_model(folder, **config)),
+        parse_architecture(config).layout.our_name,
+    )
+    weights = {our_name(n): LazyTensor.of(a) for n, a in written.items()}
     config = {"model_type": name, "text_config": config, **outer} if kind else config
     architecture = parse_architecture(config)
     layout = architecture.layout

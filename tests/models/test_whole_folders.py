@@ -42,12 +42,18 @@ QWEN = {
     kind: {"model_type": kind, "text_config": config_of(f"{kind}_text"), "vision_config": QWEN_VISION}
     for kind in ("qwen3_5", "qwen3_5_moe")
 }
+GEMMA4 = {
+    "model_type": "gemma4",
+    "text_config": config_of("gemma4_text-experts"),
+    "vision_config": {**VISION, "num_key_value_heads": 2, "head_dim": 8, "patch_size": 2, "position_embedding_size": 4},
+}
 # The class, its config, and whether it is saved under the published names or those that it has in memory.
 CASES = {
     "mistral3": ("Mistral3ForConditionalGeneration", {**MISTRAL3, "tie_word_embeddings": False}, True),
     "mistral3_tied": ("Mistral3ForConditionalGeneration", MISTRAL3, False),
     "mixtral_stacked": ("MixtralForCausalLM", {**TEXT, "model_type": "mixtral", "num_local_experts": 5}, False),
     "gemma3": ("Gemma3ForConditionalGeneration", GEMMA3, True),
+    "gemma4": ("Gemma4ForConditionalGeneration", GEMMA4, True),
     "qwen3_5": ("Qwen3_5ForConditionalGeneration", {**QWEN["qwen3_5"], "tie_word_embeddings": True}, True),
     "qwen3_5_moe": ("Qwen3_5MoeForConditionalGeneration", QWEN["qwen3_5_moe"], False),
     "gpt_oss": ("GptOssForCausalLM", {**config_of("gpt_oss"), "intermediate_size": 64}, True),

@@ -51,6 +51,8 @@ DELTA_NET = {
     "rms_norm_eps": 0.1,
 }
 WINDOW_FIRST = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA4 = {"model_type": "gemma4_text", "head_dim": 6, "global_head_dim": 12, "sliding_window": 5}
+OPT = {"model_type": "opt", "ffn_dim": 40, "dropout": 0.0, "max_position_embeddings": 128}
 CASES = {
     **OLD_CASES,
     "qwen3-yarn": {"model_type": "qwen3", "head_dim": 12, "rope_scaling": YARN, "rope_theta": 300.0},
@@ -116,6 +118,36 @@ CASES = {
         "rope_theta": 900.0,
         "rope_scaling": {"rope_type": "linear", "factor": 3.0},
     },
+    "gemma4_text": {
+        **GEMMA4,
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        # With a small one, twelve normed branches magnify rounding until float32 is itself 1e-5 off.
+        "rms_norm_eps": 0.25,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 8,
+        "vocab_size_per_layer_input": toys.VOCAB,
+        "final_logit_softcapping": 2.0,
+    },
+    "gemma4_text-experts": {
+        **GEMMA4,
+        "num_key_value_heads": 4,
+        "num_global_key_value_heads": 2,
+        "attention_k_eq_v": True,
+        "attention_bias": True,
+        "hidden_size_per_layer_input": 0,
+        "enable_moe_block": True,
+        "num_experts": 5,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 8,
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 40.0},
+            "full_attention": {"rope_type": "proportional", "rope_theta": 90.0, "partial_rotary_factor": 0.5},
+        },
+    },
+    "opt": OPT,
+    "opt-like-350m": {**OPT, "do_layer_norm_before": False, "word_embed_proj_dim": 24},
     "glm4": {"model_type": "glm4", "head_dim": 12},
     "glm4_moe": {"model_type": "glm4_moe", **GROUPED_EXPERTS, "use_qk_norm": True, "attention_bias": True},
     "olmo2": {"model_type": "olmo2", "attention_bias": True},

@@ -111,12 +111,13 @@ def write_tokenizer(folder, template=TEMPLATE, bos=True, **settings):
 def write_model(folder, seed=0, **changes):
     """Weights are large enough for a wrong detail to show, and biases and norm weights are random too."""
     config, random = {**LLAMA, **changes}, np.random.default_rng(seed)
-    weights = {}
-    for name, shape in weight_shapes(parse_architecture(config)).items():
+    weights, architecture = {}, parse_architecture(config)
+    for name, shape in weight_shapes(architecture).items():
         spread = shape[-1] ** -0.5 if len(shape) > 1 else 0.3
         weights[name] = random.normal(1 if "norm" in name or name.endswith("scalar") else 0, spread, shape).astype(
             np.float32
         )
+    weights = {architecture.layout.module_name(name): array for name, array in weights.items()}
     write_tokenizer(folder)
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config))

@@ -32,6 +32,8 @@ _MODEL_TYPES = (
     "ministral3",
     "gemma2",
     "gemma3_text",
+    "gemma4_text",
+    "opt",
     "glm4",
     "glm4_moe",
     "olmo2",

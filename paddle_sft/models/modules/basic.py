@@ -43,12 +43,27 @@ class RMSNorm(nn.Layer):
         return self.weight.astype("float32") + self.gain_offset if self.gain_offset else self.weight
 
 
+class LayerNorm(RMSNorm):
+    """RMSNorm of the input less its mean, plus a bias."""
+
+    def __init__(self, spec: NormSpec) -> None:
+        super().__init__(spec)
+        self.bias = self.create_parameter([spec.size], is_bias=True)
+
+    def forward(self, hidden: paddle.Tensor) -> paddle.Tensor:
+        with paddle.amp.auto_cast(enable=False):
+            wide, gain, bias = (tensor.astype("float32") for tensor in (hidden, self.gain(), self.bias))
+            return nn.functional.layer_norm(wide, gain.shape, gain, bias, self.epsilon).astype(hidden.dtype)
+
+
 def add_part(module: nn.Layer, part: Weighted) -> None:
     """Under its name in the files."""
     if isinstance(part, TensorSpec):
         add_tensor(module, part.name, part)
+    elif isinstance(part, LinearSpec):
+        module.add_sublayer(part.name, Linear(part))
     else:
-        module.add_sublayer(part.name, Linear(part) if isinstance(part, LinearSpec) else RMSNorm(part))
+        module.add_sublayer(part.name, LayerNorm(part) if part.is_centered else RMSNorm(part))
 
 
 def add_tensor(module: nn.Layer, path: str, spec: TensorSpec) -> paddle.Tensor:

@@ -38,12 +38,15 @@ class MixtureOfExperts(nn.Layer):
         """Shards exchange each weight or gradient as a pass reaches it, so all must take the same way."""
         return self.sharding_stage >= (2 if self.training else 3)
 
-    def forward(self, hidden: paddle.Tensor, kept: list[Dispatch] | None = None) -> tuple[paddle.Tensor, paddle.Tensor]:
+    def forward(
+        self, hidden: paddle.Tensor, kept: list[Dispatch] | None = None, routing: Routing | None = None
+    ) -> tuple[paddle.Tensor, paddle.Tensor]:
         """The output `[tokens, hidden_size]`, and the router's statistics.
 
         The dispatch is left in `kept`, from where a recomputation takes it without waiting for the device.
+        `routing` is for a router that reads another input than the experts do.
         """
-        routing, kept = self.routing(hidden), [] if kept is None else kept
+        routing, kept = routing or self.routing(hidden), [] if kept is None else kept
         if not kept:
             kept.append(self._dispatch(routing))
         order, counts = kept[0]

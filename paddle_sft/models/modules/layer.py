@@ -15,6 +15,7 @@ from paddle_sft.models.modules.experts import Dispatch, MixtureOfExperts
 from paddle_sft.models.modules.mlp import GatedMLP
 from paddle_sft.models.spec import (
     AttentionSpec,
+    Composite,
     DeltaNetSpec,
     ExpertsSpec,
     LatentAttentionSpec,
@@ -51,15 +52,18 @@ class DecoderLayer(nn.Layer):
         for part in spec.parts():
             if isinstance(part, Weighted):
                 add_part(self, part)
-            elif isinstance(part, MLPSpec | ExpertsSpec):
-                self.add_sublayer(part.name, GatedMLP(part) if isinstance(part, MLPSpec) else MixtureOfExperts(part))
             else:
-                self.add_sublayer(part.name, _MIXERS[type(part)](part, index))
+                self.add_sublayer(part.name, self.module_of(part))
+
+    def module_of(self, part: Composite) -> nn.Layer:
+        if isinstance(part, MLPSpec | ExpertsSpec):
+            return GatedMLP(part) if isinstance(part, MLPSpec) else MixtureOfExperts(part)
+        return _MIXERS[type(part)](part, self.index)
 
     def forward(
         self, hidden: paddle.Tensor, layout: Layout, angles: Angles | None, memo: Memo | None = None
-    ) -> paddle.Tensor | tuple[paddle.Tensor, paddle.Tensor]:
-        """The residual stream `[tokens, hidden_size]` after this layer; with experts, also the router's statistics."""
+    ) -> paddle.Tensor | tuple[paddle.Tensor, ...]:
+        """The stream `[tokens, hidden_size]` after this layer; then what it `gives`, and any router's statistics."""
         spec, modules, memo = self.spec, self._sub_layers, memo or Memo()
         self.seed = memo.seed
         output = modules[spec.attention.name](self.branch_input(hidden, spec.attention_norm), layout, angles)
@@ -78,11 +82,12 @@ class DecoderLayer(nn.Layer):
     ) -> paddle.Tensor:
         """`key` is that of the branch's dropout."""
         output, spec = leave_region(output, self.group).astype(hidden.dtype), self.spec
-        if norm:
+        if norm and not spec.norms_sums:
             output = self._sub_layers[norm.name](output)
         if spec.residual_dropout and self.training:
             output = self.dropped(output, spec.residual_dropout, key)
-        return hidden + (output if spec.residual_scale == 1 else output * spec.residual_scale)
+        hidden = hidden + (output if spec.residual_scale == 1 else output * spec.residual_scale)
+        return self._sub_layers[norm.name](hidden) if norm and spec.norms_sums else hidden
 
     def dropped(self, hidden: paddle.Tensor, rate: float, key: int) -> paddle.Tensor:
         """Dropout with the same mask on all tensor-parallel ranks, and another for each `key`."""

@@ -1,4 +1,6 @@
-"""The gated MLP."""
+"""The MLP, which in most models has a gate."""
+
+from functools import partial
 
 import paddle
 import paddle.nn.functional as F
@@ -7,6 +9,8 @@ from paddle import nn
 from paddle_sft.kernels.swiglu import swiglu
 from paddle_sft.models.modules.basic import add_part
 from paddle_sft.models.spec import ClampedGate, MLPSpec
+
+_ACTIVATIONS = {"silu": F.silu, "gelu_tanh": partial(F.gelu, approximate=True), "gelu": F.gelu, "relu": F.relu}
 
 
 class GatedMLP(nn.Layer):
@@ -17,11 +21,13 @@ class GatedMLP(nn.Layer):
             add_part(self, part)
 
     def forward(self, hidden: paddle.Tensor) -> paddle.Tensor:
-        return self._sub_layers[self.spec.names[2]](self.gated(hidden))
+        return self._sub_layers[self.spec.names[-1]](self.gated(hidden))
 
     def gated(self, hidden: paddle.Tensor) -> paddle.Tensor:
         """From `[tokens, hidden_size]` to the down projection's input, `[tokens, intermediate_size]`."""
         spec, activation = self.spec, self.spec.activation
+        if not spec.has_gate:
+            return _ACTIVATIONS[str(activation)](self._sub_layers[spec.names[0]](hidden))
         if spec.is_fused:
             gate, up = self.gate_up_proj(hidden).split(2, axis=-1)
         else:
@@ -29,4 +35,4 @@ class GatedMLP(nn.Layer):
         if isinstance(activation, ClampedGate):
             gate, up = gate.clip(max=activation.limit), up.clip(-activation.limit, activation.limit)
             return (up + 1) * gate * F.sigmoid(gate * activation.slope)
-        return swiglu(gate, up) if activation == "silu" else F.gelu(gate, approximate=True) * up
+        return swiglu(gate, up) if activation == "silu" else _ACTIVATIONS[activation](gate) * up

@@ -15,7 +15,14 @@ from paddle_sft.errors import InputError
 from paddle_sft.models.spec import DeltaNetSpec, ModelSpec
 from paddle_sft.objectives.base import AnswerSampler, LoadFrozen, Objective
 from paddle_sft.objectives.diffusion import spans
-from paddle_sft.objectives.diffusion.settings import FIELD, TIMESTEP, Diffusion, read_reward_architecture, settings_of
+from paddle_sft.objectives.diffusion.settings import (
+    FIELD,
+    TIMESTEP,
+    Diffusion,
+    field_against_spans,
+    read_reward_architecture,
+    settings_of,
+)
 
 if TYPE_CHECKING:
     from paddle_sft.models.parallelize import ParallelDecoder
@@ -41,6 +48,8 @@ class SimplexDiffusion(Objective[spans.SpanKeys]):
         if any(isinstance(layer.attention, DeltaNetSpec) for layer in architecture.layers):
             problem = "simplex_diffusion lets tokens see later ones, which this model's gated delta nets cannot"
             raise SettingError("objective", f"{problem}; use a model with attention in every layer")
+        if field := field_against_spans(architecture):
+            raise SettingError("objective", f"simplex_diffusion does not work on a model with {field}; use another")
         settings = settings_of(architecture)
         timestep = {} if settings.disable_timestep_embed else {TIMESTEP: (architecture.hidden_size,)}
         return replace(architecture, is_causal=False, extra_weights=timestep, notes={FIELD: settings.model_dump()})

@@ -44,6 +44,13 @@ def settings_of(architecture: ModelSpec) -> Diffusion:
         raise InputError(f"{'.'.join([FIELD, *map(str, first['loc'])])}: {problem}") from None
 
 
+def field_against_spans(architecture: ModelSpec) -> str | None:
+    """A span's input is a mixture of embeddings, as wide as the stream. No layer may look its tokens up."""
+    if architecture.layer_inputs:
+        return "hidden_size_per_layer_input"
+    return "a word_embed_proj_dim of its own" if architecture.projected_width else None
+
+
 def read_reward_architecture(folder: Path) -> ModelSpec:
     """Of a sequence classifier, as the causal model that has the same body and no head of its own."""
     source = read_config_json(file := folder / "config.json")
@@ -54,5 +61,7 @@ def read_reward_architecture(folder: Path) -> ModelSpec:
         body = parse_architecture({**source, "architectures": None, "tie_word_embeddings": True})
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
+    if field := field_against_spans(body):
+        raise InputError(f"{file}: a reward model with {field} cannot score a noisy span; use another")
     # That factor belongs to the language model's head, which the score replaces.
     return replace(body, logit_scale=1.0)
