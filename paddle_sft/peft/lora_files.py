@@ -38,7 +38,7 @@ PREFIX = "base_model.model."
 _WRAPPERS = re.compile(r"(\.token_adapter)?\.base_layer|\.modules_to_save")
 # Which layers are adapted is read from the tensors. The others do not change what a saved adapter computes.
 _NOTES = re.compile(
-    r"target_modules|exclude_modules|layers_to_transform|layers_pattern|peft_version|auto_mapping|revision"
+    r"target_modules|exclude_modules|layers_to_transform|layers_pattern|auto_mapping|revision"
     r"|inference_mode|megatron_core|qalora_group_size|eva_config|runtime_config|unsloth.*"
 )
 
@@ -51,6 +51,7 @@ class _Fields(BaseModel):
 
     peft_type: Literal["LORA"]
     task_type: Literal["CAUSAL_LM"] | None = None
+    peft_version: str | None = None
     base_model_name_or_path: str | None = None
     r: PositiveInt = 8
     lora_alpha: float = Field(8, allow_inf_nan=False)
@@ -157,6 +158,7 @@ class _Contents:
         wrappers = dict(theirs)
         for stack in reversed(stacks):
             if stack.module in theirs and self._is_targeted(parameter := f"{theirs[stack.module]}.{stack.parameter}"):
+                self._check_not_transposed(stack)
                 update = _update_of(parameter, self._fields)
                 names = [wrappers[stack.module] + end for end in (LORA_A, LORA_B)]
                 wrappers[stack.module] += ".base_layer"
@@ -165,6 +167,15 @@ class _Contents:
                 a, b = (partial(self._whole, keys.pop(name)) for name in names)
                 apart = [part for part in stack.parts if part in header.get(PARTS_KEY + stack.name, "").split(",")]
                 self._add_experts(stack, update.one_of(len(apart) or 1, self._fields.use_rslora), a, b, apart)
+
+    def _check_not_transposed(self, stack: ExpertStack) -> None:
+        """Early versions took every stack for [experts, inputs, outputs]. A square one would not show it."""
+        version = self._fields.peft_version or ""
+        if not stack.is_interleaved and re.match(r"0\.(18\.|19\.0)", version):
+            raise InputError(
+                f"{self._files.folder / ADAPTER_CONFIG}: target_parameters: experts are read as peft 0.19.1 and later "
+                f"save them, not {version[:20]}; merge the adapter with that version, and give the merged model"
+            )
 
     def _add_experts(self, stack: ExpertStack, update: LowRank, a: Read, b: Read, apart: list[str]) -> None:
         for linear, own_a, own_b in stack.split(a, b, apart):

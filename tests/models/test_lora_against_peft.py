@@ -79,10 +79,12 @@ def test_an_adapter_from_peft_is_written_again_as_the_same_adapter(exchange, tmp
 
 VISION = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
 PICTURES = {**VISION, "image_size": 8, "patch_size": 4}
+QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2, "out_hidden_size": 32}
 # The case of the text model, the class, and the rest of the config.
 WRAPPED = {
     "gemma3": ("gemma3_text", "Gemma3", {"vision_config": PICTURES, "mm_tokens_per_image": 4}),
     "mistral3": ("mistral", "Mistral3", {"vision_config": {**PICTURES, "head_dim": 8}, "tie_word_embeddings": False}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", "Qwen3_5Moe", {"vision_config": QWEN_VISION, "tie_word_embeddings": False}),
 }
 TOKENS, LOMO = {"new_special_tokens": NEW_TOKENS}, {"optim": "lomo"}
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
@@ -105,6 +107,7 @@ OURS_IN_5 = {
     "mixtral-lomo": ("mixtral-sharded", LOMO),
     "wrapped-tied": ("gemma3", {"lora_target_modules": r"model\.language_model\.layers\.1\..*", **TOKENS}),
     "wrapped-unfrozen": ("mistral3", {"unfrozen": "input_layernorm", **TOKENS}),
+    "loaded-as-text": ("qwen3_5_moe", {}),
     "wrapped-lomo": ("gemma3", LOMO),
 }
 THEIRS_IN_5 = {
@@ -116,6 +119,7 @@ THEIRS_IN_5 = {
     "interleaved": ("gpt_oss", {"target_modules": ["v_proj"], "target_parameters": EXPERTS}),
     "down": ("qwen3_moe", {"target_modules": [], "target_parameters": EXPERTS[1:], "modules_to_save": ["gate"]}),
     "router-whole": ("glm4_moe", {"target_modules": ["q_proj"], "modules_to_save": ["gate"]}),
+    "loaded-as-text": ("qwen3_5_moe", {"target_modules": ["in_proj_qkv"], "target_parameters": EXPERTS}),
     "wrapped": ("gemma3", {"target_modules": ["q_proj"], "modules_to_save": ["language_model.norm"]}),
 }
 
@@ -151,6 +155,8 @@ def exchange_in_5(tmp_path_factory, ask_transformers):
         name: {**bases[base], "adapter": home / "theirs" / name, "config": config}
         for name, (base, config) in THEIRS_IN_5.items()
     }
+    for case in (ours["loaded-as-text"], theirs["loaded-as-text"]):
+        case["class"] = "AutoModelForCausalLM"
     theirs["vision"] = {**theirs["wrapped"], "adapter": home / "theirs" / "vision", "trains_vision": True}
     cases = {"ours": ours, "theirs": theirs}
     return cases, ask_transformers("peft_both_ways", **cases), models

@@ -287,3 +287,5 @@ def test_what_peft_cannot_hold_of_stacked_experts_is_refused(refusal, rows, tmp_
     random_adapter(base, tmp_path / "adapter")
     toys.edit_json(tmp_path / "adapter" / "adapter_config.json", rank_pattern={"gate_up_proj": 6})
     assert "experts.base_layer.lora_A.weight has the shape" in refusal("merge", **given, lora_path=tmp_path / "adapter")
+    toys.edit_json(tmp_path / "adapter" / "adapter_config.json", peft_version="0.18.1")
+    assert "not 0.18.1; merge the adapter" in refusal("merge", **given, lora_path=tmp_path / "adapter")
