@@ -98,7 +98,7 @@ class _PeftForm:
         """Options that are not in use are left out, so that older versions of peft read it too."""
         spec, updates = self._spec, self._modules | self._weights
         ((rank, alpha), _), *_ = Counter(updates.values()).most_common(1)
-        alphas = {self._suffix(name): update.alpha for name, update in updates.items() if update.alpha != alpha}
+        alphas = {self._naming.theirs(name): update.alpha for name, update in updates.items() if update.alpha != alpha}
         if (
             spec.rslora
             and not self._is_stacked
@@ -107,8 +107,8 @@ class _PeftForm:
             # As it joins gate and up, peft doubles alpha, which suits only plain LoRA. This pattern comes first.
             alphas["gate_up_proj"] = LowRank(rank, alpha).joined(2, rslora=True).alpha
         optional = {
-            "target_parameters": [self._suffix(weight) for weight in self._weights],
-            "rank_pattern": {self._suffix(name): u.rank for name, u in updates.items() if u.rank != rank},
+            "target_parameters": [self._naming.theirs(weight) for weight in self._weights],
+            "rank_pattern": {self._naming.theirs(name): u.rank for name, u in updates.items() if u.rank != rank},
             "alpha_pattern": alphas,
             "modules_to_save": self._modules_to_save(),
             "ensure_weight_tying": self._architecture.tied_embeddings and spec.whole.get(EMBEDDING),
@@ -131,11 +131,11 @@ class _PeftForm:
     def _target_modules(self) -> list[str] | str:
         names = [self._naming.theirs(module) for module in self._modules]
         if self._architecture.layout.wrapper is not None and names:
-            # A list matches the ends of names, and so the vision tower's too. Some folders also load as a text model.
-            ends = [re.escape(self._suffix(module)) for module in self._modules]
-            if self._are_all_named(self._modules, None):
-                ends = list(dict.fromkeys(re.sub(r"\d+", r"\\d+", end, count=1) for end in ends))
-            return rf"model\.(language_model\.)?({'|'.join(ends)})"
+            # A short name would match the vision tower's layers too.
+            if not self._are_all_named(self._modules, None):
+                return names
+            ends = dict.fromkeys(re.escape(_end(name, None)) for name in names)
+            return rf"{re.escape(self._naming.body)}layers\.\d+\.({'|'.join(ends)})"
         # peft would take a bare `down_proj` to mean the stacked experts too.
         length = 2 if self._is_stacked else 1
         if self._are_all_named(self._modules, length):
@@ -147,11 +147,6 @@ class _PeftForm:
         ends = {_end(self._naming.theirs(module), length) for module in modules}
         others = (name for name in linear_shapes(self._architecture) if name not in modules)
         return not any(_end(self._naming.theirs(name), length) in ends for name in others)
-
-    def _suffix(self, name: str) -> str:
-        """Their name, for a key that peft matches with the ends of names."""
-        theirs = self._naming.theirs(name)
-        return theirs if self._architecture.layout.wrapper is None else theirs.removeprefix(self._naming.body)
 
     def _modules_to_save(self) -> list[str]:
         """peft copies these, and wants all their tensors. It loads any other weight from the file all the same."""

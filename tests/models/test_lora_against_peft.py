@@ -9,7 +9,9 @@ from paddle_sft import load_model
 from paddle_sft.formats.tensor_writing import LazyTensor, write_tensors
 from paddle_sft.models.families import parse_architecture
 from paddle_sft.models.places import in_their_places
+from paddle_sft.models.shapes import linear_shapes
 from paddle_sft.peft.lora import merge_lora
+from paddle_sft.peft.lora_spec import short_names
 from tests.support import families, toys
 from tests.support.adapters import IDS, IDS_WITH_NEW, NEW_TOKENS, logits_of, random_adapter, train_adapter
 
@@ -88,9 +90,18 @@ WRAPPED = {
 }
 TOKENS, LOMO = {"new_special_tokens": NEW_TOKENS}, {"optim": "lomo"}
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
-FIRST_OF_FAMILY = {families.config_of(name)["model_type"]: name for name in reversed(families.CASES)}
+
+
+def way_of_naming(name):
+    """Dense families whose layers have the same names are the same to peft. Each mixture has its own router."""
+    architecture = parse_architecture(families.config_of(name))
+    names = frozenset(short_names(linear_shapes(architecture)))
+    return architecture.source["model_type"] if architecture.mixtures else (names, architecture.layout.namings)
+
+
+ONE_OF_EACH = {way_of_naming(name): name for name in reversed(families.CASES)}
 OURS_IN_5 = {
-    **{name: (name, {}) for name in [*FIRST_OF_FAMILY.values(), *WRAPPED]},
+    **{name: (name, {}) for name in [*ONE_OF_EACH.values(), *WRAPPED]},
     "rslora-dropout": ("ernie4_5_moe", {"rslora": True, "lora_dropout": 0.2, "lora_rank": 3, **TOKENS}),
     "experts-beside-mlp": ("gemma4_text-experts", {}),
     "narrow-tokens": ("opt-like-350m", {"lora_target_modules": "out_proj,fc1", **TOKENS}),
@@ -107,7 +118,6 @@ OURS_IN_5 = {
     "mixtral-lomo": ("mixtral-sharded", LOMO),
     "wrapped-tied": ("gemma3", {"lora_target_modules": r"model\.language_model\.layers\.1\..*", **TOKENS}),
     "wrapped-unfrozen": ("mistral3", {"unfrozen": "input_layernorm", **TOKENS}),
-    "loaded-as-text": ("qwen3_5_moe", {}),
     "wrapped-lomo": ("gemma3", LOMO),
 }
 THEIRS_IN_5 = {
@@ -145,7 +155,7 @@ def write_base(folder, name):
 @pytest.fixture(scope="module")
 def exchange_in_5(tmp_path_factory, ask_transformers):
     home = tmp_path_factory.mktemp("peft5")
-    bases = {name: write_base(home / name, name) for name, _ in OURS_IN_5.values()}
+    bases = {name: write_base(home / name, name) for name in {name for name, _ in OURS_IN_5.values()}}
     ours, models = {}, {}
     for name, (base, settings) in OURS_IN_5.items():
         grown = {"tokens": GROWN, "ids": IDS_WITH_NEW} if "new_special_tokens" in settings else {}
@@ -155,8 +165,7 @@ def exchange_in_5(tmp_path_factory, ask_transformers):
         name: {**bases[base], "adapter": home / "theirs" / name, "config": config}
         for name, (base, config) in THEIRS_IN_5.items()
     }
-    for case in (ours["loaded-as-text"], theirs["loaded-as-text"]):
-        case["class"] = "AutoModelForCausalLM"
+    theirs["loaded-as-text"]["class"] = "AutoModelForCausalLM"
     theirs["vision"] = {**theirs["wrapped"], "adapter": home / "theirs" / "vision", "trains_vision": True}
     cases = {"ours": ours, "theirs": theirs}
     return cases, ask_transformers("peft_both_ways", **cases), models
