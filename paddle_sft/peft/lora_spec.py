@@ -118,7 +118,7 @@ def check_keys_fit(config: SFTConfig, adapter: AdapterSpec, architecture: ModelS
             found = ", ".join(str(value).lower() for value in sorted(has))
             raise SettingError(name, f"is {str(given).lower()}, but the adapter has {found}; remove the key")
     if config.lora_target_modules and set(_targeted(config.lora_target_modules, architecture)) != set(adapter.updates):
-        found = ", ".join(short_names(adapter.updates))
+        found = ", ".join(short_names(map(architecture.layout.module_name, adapter.updates)))
         raise SettingError("lora_target_modules", f"names other layers than the adapter has ({found}); remove the key")
 
 
@@ -136,10 +136,11 @@ def _targeted(targets: Sequence[str], architecture: ModelSpec) -> list[str]:
         matched = [m for m in modules if _is_target(m, target) or _is_target(layout.module_name(m), target)]
         matched = matched or _in_stacks(target, architecture)
         if not matched:
+            names = [layout.module_name(module) for module in modules]
             raise SettingError(
                 "lora_target_modules",
                 f"{target} matches no linear layer inside this model's decoder layers; use all, names among "
-                f"{', '.join(short_names(modules))}, or a pattern for whole names like {modules[0]}",
+                f"{', '.join(short_names(names))}, or a pattern for whole names like {names[0]}",
             )
         chosen.update(matched)
     return [module for module in modules if module in chosen]
