@@ -231,3 +231,11 @@ def test_the_outer_config_decides_on_tying_if_it_speaks(outer, inner, is_tied):
 def test_a_bad_text_config_is_refused_by_name(text, complaint):
     with pytest.raises(InputError, match=complaint):
         parse_architecture({**WRAPPED, "text_config": text})
+
+
+def test_gemma_3s_published_config_gets_the_sizes_that_it_leaves_out():
+    sizes = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34, "sliding_window": 1024}
+    spec = parse_architecture({"model_type": "gemma3", "text_config": sizes})
+    attention = spec.layers[0].attention
+    assert (spec.vocab_size, spec.tied_embeddings) == (262_208, True)
+    assert (attention.heads, attention.kv_heads, attention.head_dim) == (8, 4, 256)

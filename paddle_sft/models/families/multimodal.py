@@ -18,8 +18,6 @@ class Wrapper:
     class_name: ClassVar[str]
     # The families that it may hold. The first is the default.
     text_types: ClassVar[tuple[str, ...]]
-    # transformers' values for the sizes that `text_config` leaves out.
-    text_defaults: ClassVar[dict[str, int]] = {}
     # Whether transformers ties the head if the outer config does not say.
     ties: ClassVar[bool] = True
     # Fields of the text model that transformers does not apply inside this class.
@@ -30,7 +28,7 @@ class Wrapper:
         given = source.get("text_config")
         if not isinstance(given, dict):
             raise InputError("text_config: must hold the settings of the text model; restore the file")
-        text = {"model_type": cls.text_types[0], **cls.text_defaults, **given}
+        text = {"model_type": cls.text_types[0], **given}
         if text["model_type"] not in cls.text_types:
             kind = repr(text["model_type"])[:60]
             raise InputError(f"text_config.model_type: {kind} is not one of {', '.join(cls.text_types)}")
