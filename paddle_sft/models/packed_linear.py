@@ -123,7 +123,7 @@ def replace_with_packed(model: nn.Layer, name: str, scheme: Scheme) -> PackedLin
     old = layer_in(model, name)
     layer = PackedLinear(scheme, old.weight.shape[0], old.weight.shape[1], old.bias)
     layer.training = old.training
-    setattr(layer_in(model, path), attribute, layer)
+    setattr(layer_in(model, path) if path else model, attribute, layer)
     return layer
 
 

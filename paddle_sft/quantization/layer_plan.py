@@ -10,7 +10,7 @@ from paddle_sft.config.quantization_keys import QuantizationKeys
 from paddle_sft.config.settings import SettingError
 from paddle_sft.formats.quantized_config import Scheme
 from paddle_sft.models.shapes import input_modules, linear_shapes, output_modules
-from paddle_sft.models.spec import ExpertsSpec, LayerSpec, LinearSpec, ModelSpec
+from paddle_sft.models.spec import LayerSpec, LinearSpec, ModelSpec
 from paddle_sft.quantization.wiring import Tap, branches_of, mlp_taps, mlps_of
 
 logger = logging.getLogger(__name__)
@@ -30,22 +30,41 @@ class Linear(NamedTuple):
 @dataclass(frozen=True)
 class LayerPlan:
     linears: tuple[Linear, ...]
-    # Routers, and other small layers that always stay float.
-    gates: tuple[str, ...]
+    # Routers and other gates, and the linear layers outside the blocks.
+    always_float: tuple[str, ...]
     # What `quant_type` asks for.
     scheme: Scheme
     # Layers that are not here stay float.
     schemes: dict[str, Scheme]
+    # Whether transformers reads the family's experts only as one stacked tensor.
+    needs_stacked_experts: bool = False
 
     @property
     def float_layers(self) -> list[str]:
-        return [*(linear.name for linear in self.linears if linear.name not in self.schemes), *self.gates]
+        return [*(linear.name for linear in self.linears if linear.name not in self.schemes), *self.always_float]
+
+    @property
+    def schemes_by_priority(self) -> dict[str, Scheme]:
+        """The experts' come first, since transformers reads all experts by the first scheme of the config."""
+        experts = (linear.name for linear in self.linears if linear.is_expert and linear.name in self.schemes)
+        return {name: self.schemes[name] for name in experts} | self.schemes
+
+    @property
+    def stacks_float_experts(self) -> bool:
+        """In a quantized folder, transformers takes the tensors of single experts for quantized ones."""
+        has_float_experts = any(linear.is_expert and linear.name not in self.schemes for linear in self.linears)
+        return has_float_experts and not self.notes()
 
     def notes(self) -> list[str]:
-        has_experts = any(linear.is_expert and linear.name in self.schemes for linear in self.linears)
-        if has_experts and (
-            len(set(self.schemes.values())) > 1 or not (self.scheme.in_words and self.scheme.symmetric)
-        ):
+        experts = [linear for linear in self.linears if linear.is_expert]
+        units = {linear.unit for linear in experts if linear.name in self.schemes}
+        if units and self.needs_stacked_experts:
+            return [
+                "transformers 5 cannot read this family's quantized experts, and would give them random weights; "
+                "for a folder that it loads, add experts to skip_list_names"
+            ]
+        schemes = {self.schemes.get(linear.name) for linear in experts if linear.unit in units}
+        if len(schemes) > 1 or not all(scheme and scheme.in_words and scheme.symmetric for scheme in schemes):
             return ["transformers 5 reads quantized experts only in one symmetric weight-only scheme, and this is not"]
         return []
 
@@ -64,8 +83,10 @@ def plan_layers(architecture: ModelSpec, keys: QuantizationKeys) -> LayerPlan:
     if architecture.quantization:
         raise SettingError("model_name_or_path", "is already quantized; give the float model")
     linears, gates = _linears_and_gates(architecture)
+    outside = input_modules(architecture) | output_modules(architecture)
+    always_float = (*gates, *(name for name, part in outside.items() if isinstance(part, LinearSpec)))
     for entry in keys.skip_list_names:
-        if not any(entry in name for name in ["lm_head", *gates, *(linear.name for linear in linears)]):
+        if not any(entry in name for name in ["lm_head", *always_float, *(linear.name for linear in linears)]):
             raise SettingError(
                 "skip_list_names", f"no layer has {entry!r} in its name; they are like {linears[0].name}"
             )
@@ -84,7 +105,7 @@ def plan_layers(architecture: ModelSpec, keys: QuantizationKeys) -> LayerPlan:
         logger.warning(
             "%s stays float beside quantized layers that vLLM fuses it with, so vLLM will not load this", split[0]
         )
-    return LayerPlan(linears, gates, scheme, schemes)
+    return LayerPlan(linears, always_float, scheme, schemes, architecture.layout.always_stacked)
 
 
 def _scheme(keys: QuantizationKeys, linears: list[Linear]) -> Scheme:
@@ -119,9 +140,7 @@ def _group_size(keys: QuantizationKeys, linears: list[Linear]) -> int:
 
 def _linears_and_gates(architecture: ModelSpec) -> tuple[tuple[Linear, ...], tuple[str, ...]]:
     """A unit is all routed experts of a mixture, or else the layers that share an input."""
-    shapes, linears = linear_shapes(architecture), {}
-    outside_blocks = input_modules(architecture) | output_modules(architecture)
-    gates = [name for name, part in outside_blocks.items() if isinstance(part, LinearSpec)]
+    shapes, linears, gates = linear_shapes(architecture), {}, []
     for index, layer in enumerate(architecture.layers):
         prefix = f"model.layers.{index}."
         for tap, mixture in _taps_of(layer):
@@ -135,9 +154,9 @@ def _linears_and_gates(architecture: ModelSpec) -> tuple[tuple[Linear, ...], tup
 def _taps_of(layer: LayerSpec) -> Iterator[tuple[Tap, str | None]]:
     """Those of a routed expert come with their mixture's name."""
     for branch in branches_of(layer):
-        if not isinstance(part := branch.part, ExpertsSpec):
-            yield from ((tap, None) for tap in branch.taps())
+        if not (mixture := branch.mixture):
+            yield from ((tap, None) for tap in branch.taps)
             continue
-        yield from ((replace(tap, readers=list(tap.gates)), None) for tap in branch.taps())
-        for path, mlp in mlps_of(part).items():
-            yield from ((tap, None if mlp is part.shared else part.name) for tap in mlp_taps(mlp, path))
+        yield from ((replace(tap, readers=[]), None) for tap in branch.taps)
+        for path, mlp in mlps_of(mixture).items():
+            yield from ((tap, None if mlp is mixture.shared else mixture.name) for tap in mlp_taps(mlp, path))

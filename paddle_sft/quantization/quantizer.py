@@ -65,10 +65,11 @@ def quantize_blocks(
     on_block: Callable[[], object] = lambda: None,
 ) -> Outcome:
     """`hidden` is the first block's input for each pass, and `dtype` what floats will be stored as."""
+    outcome = Outcome({}, [])
     with model.evaluating():
         ids = (paddle.to_tensor(one.batch.input_ids) for one in calibration.passes)
         walk = Walk(calibration, hidden, list(map(model.layer_inputs, ids, hidden)), recipe.step_counts[0])
-        outcome, float_walk = Outcome({}, []), replace(walk, idle_experts=[])
+        float_walk = replace(walk, idle_experts=[])
         del hidden
         for index, block in model.model.layers.items():
             prefix, aims = f"model.layers.{index}.", Aims()

@@ -41,7 +41,7 @@ class Replay(ExitStack):
         return list(seen.values())
 
     def outputs(self) -> list[tuple[paddle.Tensor, ...]]:
-        """For each pass, the residual stream after the block, and whatever else it returns."""
+        """All that the block returns in each pass. The residual stream is first."""
         outputs = map(self._run, range(len(self._arguments)))
         return [output if isinstance(output, tuple) else (output,) for output in outputs]
 

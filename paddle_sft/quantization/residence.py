@@ -56,10 +56,11 @@ def streaming_blocks(model: Decoder) -> Iterator[None]:
 def _lend(block: nn.Layer, visit: ExitStack) -> None:
     """Copies stand in for the block's tensors until `visit` closes, so that nothing has to be copied back."""
     device = paddle.get_device()
-    for layer in block.sublayers():
-        weights = {name: weight for name, weight in layer._parameters.items() if weight is not None}
-        visit.callback(layer._parameters.update, weights)
-        layer._parameters.update({name: weight.detach().to(device) for name, weight in weights.items()})
+    for layer in block.sublayers(include_self=True):
+        for held in (layer._parameters, layer._buffers):
+            tensors = {name: tensor for name, tensor in held.items() if tensor is not None}
+            visit.callback(held.update, tensors)
+            held.update({name: tensor.detach().to(device) for name, tensor in tensors.items()})
         if isinstance(layer, PackedLinear):
             visit.callback(setattr, layer, "_packed", layer._packed)
             _move_integers(layer, device)

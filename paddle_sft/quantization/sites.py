@@ -14,7 +14,7 @@ from paddle_sft.models.packed_linear import layer_in
 from paddle_sft.models.spec import ExpertsSpec, MLPSpec
 from paddle_sft.quantization.calibration import Calibration
 from paddle_sft.quantization.replay import Replay, Tensors
-from paddle_sft.quantization.wiring import Branch, Source, branches_of, mlp_taps, mlps_of
+from paddle_sft.quantization.wiring import Branch, Source, Tap, branches_of, mlp_taps, mlps_of
 
 # What refinement aims at, under a site's first reader. For a site that ends a branch, it is the residual stream that
 # the branch leaves behind, or the branch's output if a norm follows. For others, the input of its norm, or its own.
@@ -44,6 +44,7 @@ class Walk:
 
     calibration: Calibration
     hidden: Tensors
+    # For each pass, what reaches later blocks beside the residual stream.
     carried: list[CarriedTensors]
     # An expert counts as idle if these first batches give it no token.
     fewest_steps: int
@@ -51,29 +52,29 @@ class Walk:
 
     def through(self, block: DecoderLayer, aims: Aims | None = None) -> Iterator[Site]:
         """The block's sites, in the order in which it reaches them. `hidden` ends as its output, and `aims` filled."""
-        layouts = [Segments(one.batch.lengths) for one in self.calibration.passes]
-        rotary = block.spec.attention.rotary
-        arguments = [
-            (x, layout, rotary_angles(rotary, layout), None, *map(carried.get, block.spec.takes))
-            for x, layout, carried in zip(self.hidden, layouts, self.carried, strict=True)
-        ]
+        spec, arguments = block.spec, []
+        for one, hidden, carried in zip(self.calibration.passes, self.hidden, self.carried, strict=True):
+            layout = Segments(one.batch.lengths)
+            angles = rotary_angles(spec.attention.rotary, layout)
+            arguments.append((hidden, layout, angles, None, *(carried[taken] for taken in spec.takes)))
         with Replay(block, arguments) as replay:
-            for branch in branches_of(block.spec):
-                if isinstance(branch.part, ExpertsSpec):
-                    yield from self._through_experts(replay, branch.part, branch)
+            for branch in branches_of(spec):
+                if branch.mixture:
+                    yield from self._through_experts(replay, branch.mixture, *branch.taps)
                 else:
                     yield from _through_branch(replay, branch, aims)
             outputs = replay.outputs()
         self.hidden = [output[0] for output in outputs]
-        given = (dict(zip(block.spec.gives, output[1:], strict=False)) for output in outputs)
+        given = (dict(zip(spec.gives, output[1:], strict=False)) for output in outputs)
         self.carried = [old | new for old, new in zip(self.carried, given, strict=True)]
 
-    def _through_experts(self, replay: Replay, spec: ExpertsSpec, branch: Branch) -> Iterator[Site]:
+    def _through_experts(self, replay: Replay, spec: ExpertsSpec, tap: Tap) -> Iterator[Site]:
         """Each expert runs by itself, on its own tokens."""
-        (normed,), (tap,) = replay.inputs_of(spec.name), branch.taps()
-        routed = replay.inputs_of(tap.gates[0])[0] if branch.is_routed_apart else normed
+        (normed,) = replay.inputs_of(spec.name)
         yield Site(tap.readers, tap.source, normed, is_only_scaled=True)
-        choices = [layer_in(replay.block, spec.name).routing(x).chosen for x in routed]
+        mixture, router = layer_in(replay.block, spec.name), f"{spec.name}.{spec.router.name}"
+        (routed,) = [normed] if router in tap.readers else replay.inputs_of(router)
+        choices = [mixture.routing(x).chosen for x in routed]
         first_choices = self.calibration.within(self.fewest_steps, choices)
         counts = self.calibration.total((chosen.sum(0) for chosen in first_choices), [spec.count]).tolist()
         for index, (path, mlp) in enumerate(mlps_of(spec).items()):
@@ -90,10 +91,10 @@ class Walk:
 
 
 def _through_branch(replay: Replay, branch: Branch, aims: Aims | None) -> Iterator[Site]:
-    block, (*taps, last), residual = replay.block, branch.taps(), None
+    block, (*taps, last), residual = replay.block, branch.taps, None
     for tap in taps:
         seen = replay.inputs_of(*([tap.source.name] if tap.source else []), tap.readers[0])
-        if tap is taps[0] and not branch.output_norm:
+        if tap is taps[0] and not branch.is_normed:
             residual = seen[0]
         if aims is not None:
             aims[tap.readers[0]] = seen[0]
@@ -102,7 +103,7 @@ def _through_branch(replay: Replay, branch: Branch, aims: Aims | None) -> Iterat
     (name,), (inputs,) = last.readers, replay.inputs_of(*last.readers)
     yield Site([name], last.source, inputs, True, residual, block.spec.residual_scale)
     outputs = [layer_in(block, name)(x) for x in inputs]
-    replay.settle(branch.part.name, outputs)
+    replay.settle(branch.name, outputs)
     if aims is not None:
         aims[name] = outputs if residual is None else list(map(block.add_branch, residual, outputs))
 

@@ -1,5 +1,6 @@
 """Which linear layers of a block share an input, and where a scale on that input can be folded. It needs no Paddle."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from paddle_sft.models.gemma4_spec import Gemma4LayerSpec, InputBranchSpec, Shar
 from paddle_sft.models.spec import (
     AttentionSpec,
     ClampedGate,
+    Composite,
     DeltaNetSpec,
     ExpertsSpec,
     LatentAttentionSpec,
@@ -37,47 +39,33 @@ class Tap:
     readers: list[str]
     # None where no scale can be folded exactly.
     source: Source | None
-    # The readers that stay float. They are small, and each of their outputs steers a whole expert or head.
+    # Layers that stay float. They are small, and each of their outputs steers a whole expert or head.
     gates: tuple[str, ...] = ()
 
 
 class Branch(NamedTuple):
-    """A module of a block, with the norms on its input and on its output."""
-
-    norm: NormSpec | None
-    part: AttentionSpec | DeltaNetSpec | MLPSpec | ExpertsSpec | InputBranchSpec
-    output_norm: NormSpec | None
-    # Of a mixture: its router reads another input than its experts do.
-    is_routed_apart: bool = False
-
-    def taps(self) -> list[Tap]:
-        """In the order in which they are reached. Of a mixture, only its own input; `mlps_of` has the rest."""
-        part, source = self.part, Source(self.norm.name, is_norm=True) if self.norm else None
-        if isinstance(part, ExpertsSpec):
-            tap = _mixture_tap(part, source)
-            return [replace(tap, readers=tap.readers[1:]) if self.is_routed_apart else tap]
-        if isinstance(part, InputBranchSpec):
-            return [Tap([name], None) for name in _linears(part)]
-        if isinstance(part, MLPSpec):
-            return mlp_taps(part, part.name, source)
-        if isinstance(part, DeltaNetSpec):
-            taps = _delta_net_taps(part)
-        else:
-            taps = _latent_taps(part) if isinstance(part, LatentAttentionSpec) else _attention_taps(part)
-        return _within(part.name, taps, source)
+    # The module whose output is the branch's.
+    name: str
+    # In the order in which they are reached. Of a mixture, only its own input; `mlps_of` has the rest.
+    taps: list[Tap]
+    # Whether a norm lies between that output and the residual sum.
+    is_normed: bool
+    mixture: ExpertsSpec | None = None
 
 
 def branches_of(layer: LayerSpec) -> list[Branch]:
-    branches = [
-        Branch(layer.attention_norm, layer.attention, layer.attention_output_norm),
-        Branch(layer.mlp_norm, layer.mlp, layer.mlp_output_norm),
+    def is_normed(norm: NormSpec | None) -> bool:
+        return norm is not None and not layer.norms_sums
+
+    mixer, mlp, source = layer.attention, layer.mlp, _source(layer.mlp_norm)
+    mixer_taps = _within(mixer.name, _mixer_taps(mixer), _source(layer.attention_norm))
+    mixture = mlp if isinstance(mlp, ExpertsSpec) else None
+    taps = [_mixture_tap(mlp, source)] if isinstance(mlp, ExpertsSpec) else mlp_taps(mlp, mlp.name, source)
+    return [
+        Branch(mixer.name, mixer_taps, is_normed(layer.attention_output_norm)),
+        Branch(mlp.name, taps, is_normed(layer.mlp_output_norm), mixture),
+        *(_further_branches(layer) if isinstance(layer, Gemma4LayerSpec) else ()),
     ]
-    if isinstance(layer, Gemma4LayerSpec):
-        if side := layer.experts:
-            branches.append(Branch(side.input_norm, side.mixture, side.output_norm, is_routed_apart=True))
-        if third := layer.input_branch:
-            branches.append(Branch(None, third, third.output_norm))
-    return branches
 
 
 def mlps_of(mixture: ExpertsSpec) -> dict[str, MLPSpec]:
@@ -89,8 +77,30 @@ def mlp_taps(spec: MLPSpec, path: str, source: Source | None = None) -> list[Tap
     *widening, down = _linears(spec)
     size = spec.intermediate_size
     up = Source(widening[-1], outputs=np.arange(size, 2 * size) if spec.is_fused else None)
-    is_linear_in_up = not isinstance(spec.activation, ClampedGate) if spec.has_gate else spec.activation == "relu"
-    return _within(path, [Tap(widening, None), Tap([down], up if is_linear_in_up else None)], source)
+    # Scales are positive, so they pass through a ReLU.
+    passes = not isinstance(spec.activation, ClampedGate) if spec.has_gate else spec.activation == "relu"
+    return _within(path, [Tap(widening, None), Tap([down], up if passes else None)], source)
+
+
+def _further_branches(layer: Gemma4LayerSpec) -> Iterator[Branch]:
+    if side := layer.experts:
+        tap = _mixture_tap(side.mixture, _source(side.input_norm))
+        # The router reads the stream through a norm of its own.
+        tap = replace(tap, readers=[name for name in tap.readers if name not in tap.gates])
+        yield Branch(side.mixture.name, [tap], True, side.mixture)
+    if layer.input_branch:
+        gate, projection = _linears(layer.input_branch)
+        yield Branch(projection, [Tap([gate], None), Tap([projection], None)], True)
+
+
+def _source(norm: NormSpec | None) -> Source | None:
+    return Source(norm.name, is_norm=True) if norm else None
+
+
+def _mixer_taps(spec: AttentionSpec | DeltaNetSpec) -> list[Tap]:
+    if isinstance(spec, DeltaNetSpec):
+        return _delta_net_taps(spec)
+    return _latent_taps(spec) if isinstance(spec, LatentAttentionSpec) else _attention_taps(spec)
 
 
 def _mixture_tap(spec: ExpertsSpec, source: Source | None) -> Tap:
@@ -103,7 +113,7 @@ def _attention_taps(spec: AttentionSpec) -> list[Tap]:
     """A head's output is a weighted sum of values, also with sinks or a gate."""
     *widening, output = _linears(spec)
     if isinstance(spec, SharingAttentionSpec):
-        # The values' norm would undo a scale.
+        # Its values pass a norm.
         return [Tap(widening, None), Tap([output], None)]
     values = np.arange(spec.kv_heads * spec.head_dim)
     channels = values.reshape(spec.kv_heads, -1).repeat(spec.heads // spec.kv_heads, axis=0).ravel()
@@ -129,7 +139,7 @@ def _delta_net_taps(spec: DeltaNetSpec) -> list[Tap]:
     return [Tap(widening, None, tuple(rates)), Tap([output], norm)]
 
 
-def _linears(spec: AttentionSpec | DeltaNetSpec | MLPSpec | ExpertsSpec | InputBranchSpec) -> list[str]:
+def _linears(spec: Composite | InputBranchSpec) -> list[str]:
     return [part.name for part in spec.parts() if isinstance(part, LinearSpec)]
 
 

@@ -100,7 +100,7 @@ class QuantizationRun:
             model = LanguageModel.from_pretrained(name_or_path, loaded_as, self.topology, source)
             merge_lora(model)
             if loaded_as != dtype:
-                model.to(dtype=dtype)
+                _cast_parameters(model, dtype)
         move_all_but_blocks(model)
         use_bfloat16_if_asked(model, self.config)
         return model
@@ -138,11 +138,21 @@ class QuantizationRun:
                 file.rename(staging / file.name)
 
 
+def _cast_parameters(model: LanguageModel, dtype: str) -> None:
+    """`Layer.to` also casts the constants, such as a router's choice bias, which must stay float32."""
+    constants = [(layer, {n: b.clone() for n, b in layer._buffers.items()}) for layer in model.sublayers()]
+    model.to(dtype=dtype)
+    for layer, buffers in constants:
+        layer._buffers.update(buffers)
+
+
 def export(model: LanguageModel, plan: LayerPlan, folder: Path, dtype: str, stop_token_ids: Iterable[int]) -> None:
     """Writes a compressed-tensors folder. Every rank must call this."""
     if plan.schemes:
-        described = quantization_json(plan.schemes, plan.float_layers, model.architecture.layout)
+        described = quantization_json(plan.schemes_by_priority, plan.float_layers, model.architecture.layout)
         model.architecture = model.architecture.with_quantization(described)
+        if plan.stacks_float_experts:
+            model.folder_form = replace(model.folder_form, is_stacked=True)
     model.save_pretrained(folder, dtype, stop_token_ids)
 
 

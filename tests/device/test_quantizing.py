@@ -8,6 +8,7 @@ import pytest
 
 from tests.support import toys
 from tests.support.device import copies_to_host, peak_memory
+from tests.support.families import write_family
 
 WIDE = {"hidden_size": 64, "intermediate_size": 160}
 RECIPES = {
@@ -86,3 +87,10 @@ def test_a_budget_and_an_adapter_work_with_blocks_on_the_host(quantize, command,
     tuned = command("eval", model_name_or_path=adapter, eval_dataset=rows)
     assert np.log(result["ppl_before"]) == pytest.approx(tuned["eval_loss"], abs=0.02)
     assert result["raised_layers"]
+
+
+@pytest.mark.parametrize("family", ["glm4_moe", "gemma4_text"])
+def test_constants_and_the_layers_outside_the_blocks_reach_the_device(quantize, tmp_path, family):
+    model, settings = write_family(tmp_path / "model", family), {"quant_type": "wint8", "do_gptq": False}
+    ours, expected = (quantize(model, device, 2, 20, device=device, **settings) for device in ("auto", "cpu"))
+    assert ours["ppl_after"] == pytest.approx(expected["ppl_after"], rel=1e-4)

@@ -12,6 +12,7 @@ from paddle_sft.quantization.grid import storable
 from tests.quantization.conftest import FAMILIES, WIDE
 from tests.support import toys
 from tests.support.adapters import logits_of, train_adapter
+from tests.support.quantizing import unusual_folders
 from tests.support.running import flags, launch_jobs, make_trainer
 from tests.support.toys import assert_same_tensors, read_weights
 
@@ -41,12 +42,23 @@ def tokenized(path, tokenizer):
     return [{"input_ids": e.ids.tolist(), "labels": np.where(e.trained, e.ids, -100).tolist()} for e in examples]
 
 
-def test_transformers_loads_each_kind_and_gets_our_perplexity(quantize, quantization_rows, ask_transformers, tokenizer):
+def test_transformers_loads_each_kind_and_gets_our_perplexity(
+    quantize, command, quantization_rows, ask_transformers, tokenizer, tmp_path
+):
     runs = {kind: quantize(name=kind, **settings) for kind, settings in KINDS.items()}
     runs |= {family: quantize(family, family, quant_type="w4a16") for family in list(FAMILIES)[1:]}
     rows, folders = tokenized(quantization_rows["eval_dataset"], tokenizer), {k: run[1] for k, run in runs.items()}
+    ours, measured = (
+        {kind: result["ppl_after"] for kind, (result, _) in runs.items()},
+        quantization_rows["eval_dataset"],
+    )
+    for name, folder in unusual_folders(tmp_path / "unusual").items():
+        folders[name], ours[name] = (
+            folder,
+            command("eval", model_name_or_path=folder, eval_dataset=measured)["eval_ppl"],
+        )
     theirs = ask_transformers("perplexities", folders=folders, rows=rows)
-    assert theirs == pytest.approx({kind: result["ppl_after"] for kind, (result, _) in runs.items()}, rel=1e-3)
+    assert theirs == pytest.approx(ours, rel=1e-3)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
