@@ -82,9 +82,11 @@ def test_an_adapter_from_peft_is_written_again_as_the_same_adapter(exchange, tmp
 VISION = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
 PICTURES = {**VISION, "image_size": 8, "patch_size": 4}
 QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2, "out_hidden_size": 32}
+GEMMA4_VISION = {**VISION, "num_key_value_heads": 2, "head_dim": 8, "patch_size": 2, "position_embedding_size": 4}
 # The case of the text model, the class, and the rest of the config.
 WRAPPED = {
     "gemma3": ("gemma3_text", "Gemma3", {"vision_config": PICTURES, "mm_tokens_per_image": 4}),
+    "gemma4": ("gemma4_text-experts", "Gemma4", {"vision_config": GEMMA4_VISION}),
     "mistral3": ("mistral", "Mistral3", {"vision_config": {**PICTURES, "head_dim": 8}, "tie_word_embeddings": False}),
     "qwen3_5_moe": ("qwen3_5_moe_text", "Qwen3_5Moe", {"vision_config": QWEN_VISION, "tie_word_embeddings": False}),
 }
@@ -103,7 +105,6 @@ ONE_OF_EACH = {way_of_naming(name): name for name in reversed(families.CASES)}
 OURS_IN_5 = {
     **{name: (name, {}) for name in [*ONE_OF_EACH.values(), *WRAPPED]},
     "rslora-dropout": ("ernie4_5_moe", {"rslora": True, "lora_dropout": 0.2, "lora_rank": 3, **TOKENS}),
-    "experts-beside-mlp": ("gemma4_text-experts", {}),
     "narrow-tokens": ("opt-like-350m", {"lora_target_modules": "out_proj,fc1", **TOKENS}),
     "only-stacks": ("gpt_oss", {"lora_target_modules": "gate_up_proj"}),
     "only-up": ("gpt_oss", {"lora_target_modules": "up_proj,experts.down_proj"}),
@@ -118,7 +119,7 @@ OURS_IN_5 = {
     "mixtral-lomo": ("mixtral-sharded", LOMO),
     "wrapped-tied": ("gemma3", {"lora_target_modules": r"model\.language_model\.layers\.1\..*", **TOKENS}),
     "wrapped-unfrozen": ("mistral3", {"unfrozen": "input_layernorm", **TOKENS}),
-    "wrapped-lomo": ("gemma3", LOMO),
+    "wrapped-lomo": ("gemma4", LOMO),
 }
 THEIRS_IN_5 = {
     "all-linear": ("deepseek_v3", {"target_modules": "all-linear"}),
