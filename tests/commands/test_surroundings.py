@@ -31,7 +31,7 @@ DAMAGES = {
     "1 tensors are missing": with_weights(lambda weights: dict(list(weights.items())[1:])),
     "1 tensors have no place": with_weights(lambda weights: {**weights, "extra": np.ones(1)}),
     "'gemma' is not one of": with_config(model_type="gemma"),
-    "'yarn' is not one of": with_config(rope_scaling={"rope_type": "yarn", "factor": 2}),
+    "'dynamic' is not one of": with_config(rope_scaling={"rope_type": "dynamic", "factor": 2}),
     "has the shape [61, 32], not [50, 32]": with_config(vocab_size=50),
     "past the model's 16 positions": with_config(max_position_embeddings=16),
     "unsafe": lambda model: toys.write_tokenizer(model, "{{ ''.__class__.__mro__[1].__subclasses__() }}"),
