@@ -109,10 +109,12 @@ class SharedPrefixes:
         return self._shared(output), states
 
     def _by_row(self, shared: paddle.Tensor) -> paddle.Tensor:
-        return shared if len(self.ids) == len(self.slots) else paddle.gather(shared, self._slots)
+        """Also where nothing is shared. A delta net's gate goes around this, so a shortcut would change which weight
+        gets its gradient first, and data ranks must exchange gradients in one order."""
+        return paddle.gather(shared, self._slots)
 
     def _shared(self, by_row: paddle.Tensor) -> paddle.Tensor:
-        return by_row if len(self.ids) == len(self.slots) else paddle.gather(by_row, self._kept)
+        return paddle.gather(by_row, self._kept)
 
 
 def _first_occurrences(rows: Sequence[np.ndarray]) -> np.ndarray:

@@ -42,6 +42,10 @@ RUNS = [
     ("deepseek_v3-plain-queries", "lora", "tensor stage3"),
     ("qwen2_moe", "adamw", ALL),
     ("ernie4_5_moe", "lomo", "tensor stage3"),
+    ("qwen3_next", "recompute", ALL),
+    ("qwen3_5_text", "adamw", "stage2"),
+    ("qwen3_5_text", "lora", "tensor stage3"),
+    ("qwen3_5_text", "adalomo", "tensor stage3"),
 ]
 
 

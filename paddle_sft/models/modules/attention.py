@@ -34,7 +34,9 @@ class Attention(nn.Layer):
         query, key = rotated(query, spec.rotary, angles, self.query_scale), rotated(key, spec.rotary, angles)
         query = grown_with_position(query, spec.rotary, layout.positions)
         output = layout.attend(self.index, query, key, self._by_head(value), self._softmax())
-        return output if gate is None else output * F.sigmoid(gate.reshape(output.shape)).astype(output.dtype)
+        if gate is None:
+            return output
+        return output * F.sigmoid(gate.reshape(output.shape).astype("float32")).astype(output.dtype)
 
     def _projected(self, hidden: paddle.Tensor) -> list[paddle.Tensor]:
         if not self.spec.is_fused:
