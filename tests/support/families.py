@@ -51,7 +51,8 @@ DELTA_NET = {
     "rms_norm_eps": 0.1,
 }
 WINDOW_FIRST = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
-GEMMA4 = {"model_type": "gemma4_text", "head_dim": 6, "global_head_dim": 12, "sliding_window": 5}
+# With a small epsilon, its many norms magnify rounding until float32 is itself nearly 1e-5 off.
+GEMMA4 = {"model_type": "gemma4_text", "head_dim": 6, "global_head_dim": 12, "sliding_window": 5, "rms_norm_eps": 0.25}
 OPT = {"model_type": "opt", "ffn_dim": 40, "dropout": 0.0, "max_position_embeddings": 128}
 CASES = {
     **OLD_CASES,
@@ -123,8 +124,6 @@ CASES = {
         "num_hidden_layers": 4,
         "layer_types": ["sliding_attention", "full_attention"] * 2,
         "num_kv_shared_layers": 2,
-        # With a small one, twelve normed branches magnify rounding until float32 is itself 1e-5 off.
-        "rms_norm_eps": 0.25,
         "use_double_wide_mlp": True,
         "hidden_size_per_layer_input": 8,
         "vocab_size_per_layer_input": toys.VOCAB,
