@@ -47,6 +47,12 @@ RUNS = [
     ("qwen3_5_text", "lora", "tensor stage3"),
     ("qwen3_5_text", "adalomo", "tensor stage3"),
 ]
+# These have weights outside the layers, or send more than the stream from one pipeline stage to the next.
+RUNS += [
+    ("gemma4_text", "recompute", "tensor stage3 pipeline"),
+    ("gemma4_text-experts", "adamw", "tensor stage2"),
+    ("opt-like-350m", "adamw", "tensor stage3 pipeline"),
+]
 
 
 class Case(NamedTuple):
