@@ -12,10 +12,8 @@ from paddle.distributed.fleet.utils import recompute
 
 from paddle_sft.kernels.compiled import call
 from paddle_sft.kernels.operator import Operator
+from paddle_sft.kernels.sizes import QUERY_BLOCK, suits_flash_attention
 from paddle_sft.kernels.softmax import soft_capped
-
-# Longer segments are taken a block of queries at a time, and their scores are not kept for the backward pass.
-QUERY_BLOCK = 1024
 
 
 class Bounds:
@@ -77,9 +75,8 @@ def attend_portably(
 ) -> paddle.Tensor:
     (tokens, heads, head_dim), kv_heads, lengths = query.shape, key.shape[1], bounds.lengths
     group, window = heads // kv_heads, softmax.window
-    if softmax.sinks is not None:
-        # One node for all segments, so that the weight gets its gradient once.
-        softmax = softmax._replace(sinks=softmax.sinks.clone())
+    query, key, value, sinks = _behind_one_node(query, key, value, softmax.sinks)
+    softmax = softmax._replace(sinks=sinks)
     # The query heads that share a key head become extra rows of one matmul, so keys are never repeated.
     query = query.reshape([tokens, kv_heads, -1]).transpose([1, 0, 2]).reshape([kv_heads, -1, head_dim])
     queries = query.split([length * group for length in lengths], axis=1)
@@ -93,6 +90,26 @@ def attend_portably(
             bounds.masks[length, window] = _causal_mask(length, length, group, window) if bounds.is_causal else None
         outputs.append(weighted_values(*segment, mask=bounds.masks[length, window], softmax=softmax))
     return paddle.concat(outputs, axis=1).reshape([kv_heads, tokens, -1]).transpose([1, 0, 2]).reshape([tokens, -1])
+
+
+def _behind_one_node(*tensors: paddle.Tensor | None) -> list[paddle.Tensor]:
+    """The same values, which all get their gradients at one moment of the backward pass.
+
+    Else rows' lengths would decide which comes first, and data ranks would exchange gradients in different orders.
+    """
+    trained = [tensor for tensor in tensors if tensor is not None and not tensor.stop_gradient]
+    joined = iter(_Together.apply(*trained) if trained else ())
+    return [tensor if tensor is None or tensor.stop_gradient else next(joined) for tensor in tensors]
+
+
+class _Together(PyLayer):
+    @staticmethod
+    def forward(ctx: PyLayerContext, *tensors: paddle.Tensor) -> list[paddle.Tensor]:
+        return [tensor.clone() for tensor in tensors]
+
+    @staticmethod
+    def backward(ctx: PyLayerContext, *grads: paddle.Tensor) -> tuple[paddle.Tensor, ...]:
+        return grads
 
 
 def _portable(
@@ -166,7 +183,7 @@ def _flash(
 ) -> paddle.Tensor:
     """One call, whatever the rows are. A choice by this rank's rows would reorder its exchanges of gradients."""
     head_dim = query.shape[2]
-    if drop or head_dim % 8 or head_dim > 256:
+    if drop or not suits_flash_attention(head_dim):
         return _portable(query, key, value, bounds, window, drop)
     # The operator divides the scores by this itself. Under autocast, a bias can have left the values in float32.
     tensors = (tensor.astype(query.dtype).unsqueeze(0) for tensor in (query * head_dim**0.5, key, value))

@@ -9,7 +9,6 @@ from paddle_sft.config.combinations import Degrees
 from paddle_sft.config.settings import SFTConfig
 from paddle_sft.datasets.packed import PackedDataset
 from paddle_sft.loading.source import ModelSource
-from paddle_sft.models.gemma4_spec import Gemma4LayerSpec
 from paddle_sft.models.shapes import (
     LOGITS_PER_ACCELERATOR_CHUNK,
     LOGITS_PER_CHUNK,
@@ -17,7 +16,8 @@ from paddle_sft.models.shapes import (
     linear_shapes,
     weight_shapes,
 )
-from paddle_sft.models.spec import DeltaNetSpec, ExpertsSpec, LayerSpec, ModelSpec
+from paddle_sft.models.spec import ModelSpec
+from paddle_sft.training.activations import Activations
 
 # Python with Paddle and PaddleNLP imported, or a GPU's context and workspaces.
 _RUNTIME_BYTES = 0.6e9
@@ -55,14 +55,16 @@ def estimate_memory(
     table = architecture.vocab_size * architecture.embedding_width
     logits = min(trained_tokens * architecture.vocab_size, LOGITS_PER_CHUNK if on_cpu else LOGITS_PER_ACCELERATOR_CHUNK)
     # 16-bit logits are widened. The head's gradient waits for the embedding's, and both are whole tables.
-    passing = (6 if is_16_bit else 4) * logits + (8 * table if base else 0)
-    saved = tokens * _values_of_token(architecture, config.recompute, degrees, on_cpu) * (2 if is_16_bit else 4)
+    # A cap keeps its slopes beside them.
+    passing = ((6 if is_16_bit else 4) + 4 * bool(architecture.logit_cap)) * logits + (8 * table if base else 0)
+    kept_for_backward = Activations(2 if is_16_bit else 4, degrees.tensor, on_cpu, dataset.examples.records["length"])
+    saved = tokens * kept_for_backward.of_token(architecture, config.recompute)
     is_one_pass = config.gradient_accumulation_steps == 1 and tokens < config.pass_limit(on_cpu)
     if is_one_pass and stage < 2 and not on_cpu:
         # No gradient exists before the backward pass, which frees the copies and the activations as it goes.
         freed = 4 * kept
         casts, saved = max(0, casts - freed), max(0, saved - max(0, freed - casts) / degrees.tensor / degrees.pipeline)
-    activations = saved + passing / degrees.tensor
+    activations = saved + passing / degrees.tensor + kept_for_backward.of_long_row(architecture)
     weights = sum(sizes) * weight_bytes + adapter * trained_bytes - _saved_by_packing(architecture, weight_bytes)
 
     def share(total: float, sharded_from: int) -> int:
@@ -86,42 +88,6 @@ def _largest_pass(dataset: PackedDataset, config: SFTConfig, on_cpu: bool) -> tu
         tokens = min(tokens, config.pass_limit(on_cpu))
     tokens = max(tokens, dataset.examples.records["length"].max())
     return round(tokens), round(tokens * stat["trained_tokens"] / stat["tokens"])
-
-
-def _values_of_token(architecture: ModelSpec, recomputes: bool, degrees: Degrees, on_cpu: bool) -> float:
-    """What the backward pass needs of each token. A pipeline's first stage holds a pass for every stage."""
-    layers = [_values_in_layer(layer, degrees, on_cpu) for layer in architecture.layers]
-    # The layers' own inputs are made for all at once, from a projection that its norm keeps.
-    carried = 3 * len(layers) * architecture.layer_inputs.norm.size if architecture.layer_inputs else 0
-    return carried + (
-        len(layers) * architecture.hidden_size + 2 * max(layers) if recomputes else sum(layers) + max(layers)
-    )
-
-
-def _values_in_layer(layer: LayerSpec, degrees: Degrees, on_cpu: bool) -> float:
-    attention, mlp = layer.attention, layer.mlp
-    dense, experts = (mlp.expert, mlp.per_token) if isinstance(mlp, ExpertsSpec) else (mlp, 0)
-    if isinstance(attention, DeltaNetSpec):
-        keys, values = attention.key_heads * attention.key_dim, attention.value_heads * attention.value_dim
-        # All but the projections' inputs and outputs is float32, which counts twice beside an accelerator's 16 bits.
-        of_heads = 2 * keys + 4 * values + (1 if on_cpu else 2) * (8 * keys + 4 * values)
-    else:
-        of_heads = (3 if attention.qk_norms else 2) * (attention.heads + attention.kv_heads) * attention.head_dim
-    # A CPU computes the gate's output again.
-    inner = (1 if not dense.has_gate else 2 if on_cpu else 3) * dense.intermediate_size * (experts or 1)
-    more = _values_of_gemma4(layer, degrees) if isinstance(layer, Gemma4LayerSpec) else 0
-    return (4 + 3 * experts) * attention.hidden_size + (of_heads + inner) / degrees.tensor + more
-
-
-def _values_of_gemma4(layer: Gemma4LayerSpec, degrees: Degrees) -> float:
-    """Of `layer_scalar`, the experts beside the MLP, and the third branch."""
-    whole, split = 1, 0
-    if layer.experts:
-        mixture = layer.experts.mixture
-        whole, split = whole + 4 + 3 * mixture.per_token, 3 * mixture.per_token * mixture.expert.intermediate_size
-    if layer.input_branch:
-        whole, split = whole + 2, split + 3 * layer.input_branch.own_input.width
-    return whole * layer.attention.hidden_size + split / degrees.tensor
 
 
 def _saved_by_packing(architecture: ModelSpec, weight_bytes: int) -> float:

@@ -4,6 +4,7 @@ from paddle_sft import InputError
 from paddle_sft.config.combinations import Degrees
 from paddle_sft.models.families import parse_architecture
 from paddle_sft.models.splitting import check_splits
+from tests.support.families import config_of
 from tests.support.toys import LLAMA, random_rows, write_rows
 
 O2 = {"bf16": True, "fp16_opt_level": "O2"}
@@ -41,10 +42,28 @@ def test_what_a_launch_cannot_honour_is_refused_by_name(refusal, monkeypatch, ra
 
 @pytest.mark.parametrize(
     ("degrees", "expected"),
-    [(Degrees(tensor=2), r"num_key_value_heads \(3\) .* it takes 1, 3"), (Degrees(pipeline=3), "the model's 2 layers")],
+    [(Degrees(tensor=2), r"num_key_value_heads \(3\); it takes 1, 3\."), (Degrees(pipeline=3), "the model's 2 layers")],
 )
 def test_a_model_that_does_not_divide_is_refused(degrees, expected):
     with pytest.raises(InputError, match=expected):
         check_splits(
             parse_architecture({**LLAMA, "head_dim": 4, "num_attention_heads": 9, "num_key_value_heads": 3}), degrees
         )
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "expected"),
+    [
+        ("gemma3_text", {"num_key_value_heads": 1}, "num_key_value_heads (1); it takes only 1. To spread it over more"),
+        ("qwen2_moe", {"shared_expert_intermediate_size": 25}, "width of the shared expert (25);"),
+        ("qwen2_moe", {"moe_intermediate_size": 15}, "width of an expert (15);"),
+        ("qwen2_moe", {"intermediate_size": 15}, "intermediate_size (15);"),
+        ("qwen3_5_text", {"linear_num_key_heads": 3}, "linear_num_key_heads (3);"),
+        ("deepseek_v3", {"num_attention_heads": 3, "num_key_value_heads": 3}, "num_attention_heads (3) and"),
+    ],
+)
+def test_the_refusal_names_what_does_not_divide_and_the_modes_that_work(family, changes, expected):
+    check_splits(parse_architecture(config_of(family)), Degrees(tensor=2))
+    with pytest.raises(InputError, match="use sharding stage3, or pipeline_parallel_degree up to 2") as refusal:
+        check_splits(parse_architecture({**config_of(family), **changes}), Degrees(tensor=2))
+    assert f"2 must divide the model's {expected}" in str(refusal.value)

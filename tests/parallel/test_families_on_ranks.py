@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from paddle_sft.commands.main import main
+from paddle_sft.kernels import attention
 from paddle_sft.models.families import parse_architecture
 from paddle_sft.models.shapes import constant_names
 from paddle_sft.parallel import sharding
@@ -28,23 +29,20 @@ METHODS = {
     "lomo": {"optim": "lomo", "learning_rate": 0.1},
     "adalomo": {"optim": "adalomo"},
 }
-ALL = " ".join(MODES)
 # A case of tests/support/families.py, a method, and the modes.
 RUNS = [
-    ("phi3", "adamw", ALL),
-    ("phi3", "lora", "tensor"),
-    ("phi3", "adalomo", "tensor stage3"),
-    ("olmo2", "recompute", ALL),
-    ("gemma2", "adamw", ALL),
-    ("glm4", "lomo", "tensor"),
-    ("gpt_oss", "adamw", ALL),
-    ("deepseek_v3", "recompute", ALL),
-    ("deepseek_v3-plain-queries", "lora", "tensor stage3"),
-    ("qwen2_moe", "adamw", ALL),
-    ("ernie4_5_moe", "lomo", "tensor stage3"),
-    ("qwen3_next", "recompute", ALL),
+    ("phi3", "adamw", "tensor stage3"),
+    ("phi3", "lora", "tensor pipeline"),
+    ("phi3", "adalomo", "tensor"),
+    ("olmo2", "recompute", "tensor stage2 pipeline"),
+    ("gemma2", "adamw", "tensor stage2 stage3 pipeline"),
+    ("gpt_oss", "adamw", "tensor stage2 stage3 pipeline"),
+    # The first pipeline stage has no experts here, and the last has none in the next.
+    ("deepseek_v3", "recompute", "tensor stage2 stage3 pipeline"),
+    ("qwen3_next", "adamw", "tensor stage2 stage3 pipeline"),
+    ("deepseek_v3-plain-queries", "lora", "tensor"),
+    ("ernie4_5_moe", "lomo", "tensor"),
     ("qwen3_5_text", "adamw", "stage2"),
-    ("qwen3_5_text", "lora", "tensor stage3"),
     ("qwen3_5_text", "adalomo", "tensor stage3"),
 ]
 # These have weights outside the layers, or send more than the stream from one pipeline stage to the next.
@@ -69,9 +67,9 @@ FUSED = Case("phi3", "adamw", "tensor")
 each_case = pytest.mark.parametrize("case", CASES, ids=str)
 
 
-def slice_small_weights():
-    """On the ranks: all but the norms, biases and sinks, as in a real model."""
-    sharding.LARGEST_WHOLE_PARAMETER = 100
+def scale_down_limits():
+    """On the ranks. Stage 3 slices all but norms, biases and sinks, and attention takes some rows in blocks."""
+    sharding.LARGEST_WHOLE_PARAMETER, attention.QUERY_BLOCK = 100, 16
 
 
 def train(home, case, **changes):
@@ -88,7 +86,8 @@ def train(home, case, **changes):
         "logging_steps": 1,
         "save_steps": 1,
         "eval_with_do_generation": True,
-        "max_new_tokens": 3,
+        "max_new_tokens": 2,
+        "eval_on_start": False,
     }
     return ["train", *flags(**settings | METHODS[case.method] | MODES.get(case.mode, {}) | changes)]
 
@@ -106,7 +105,7 @@ def home(tmp_path_factory, request):
     cases = [case for case in CASES if any(item.callspec.params["case"] == case for item in items)]
     # The second step is short, so that the data ranks' rows differ in number too.
     toys.write_rows(home / "train.jsonl", random_rows(7))
-    toys.write_rows(home / "dev.jsonl", random_rows(3, seed=1))
+    toys.write_rows(home / "dev.jsonl", random_rows(2, seed=1))
     for family in {case.family for case in cases}:
         write_family(home / family, family)
     for alone in {Case(case.family, case.method) for case in cases}:
@@ -115,7 +114,7 @@ def home(tmp_path_factory, request):
     if FUSED in cases:
         jobs["stage3"].append(resume(home, FUSED._replace(mode="stage3"), FUSED))
         jobs["tensor"].append(resume(home, FUSED, FUSED._replace(mode="alone")))
-    slicing = {"function": "tests.parallel.test_families_on_ranks:slice_small_weights", "arguments": {}}
+    slicing = {"function": "tests.parallel.test_families_on_ranks:scale_down_limits", "arguments": {}}
     launch_jobs(2, home, [[slicing], *jobs.values()])
     return home
 

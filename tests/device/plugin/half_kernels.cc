@@ -42,6 +42,8 @@
 #include "paddle/phi/kernels/gather_nd_grad_kernel.h"
 #include "paddle/phi/kernels/gather_nd_kernel.h"
 #include "paddle/phi/kernels/gaussian_kernel.h"
+#include "paddle/phi/kernels/gelu_grad_kernel.h"
+#include "paddle/phi/kernels/gelu_kernel.h"
 #include "paddle/phi/kernels/index_add_grad_kernel.h"
 #include "paddle/phi/kernels/index_add_kernel.h"
 #include "paddle/phi/kernels/index_put_grad_kernel.h"
@@ -215,6 +217,7 @@ void add_half_kernels() {
   WIDEN(dropout, DropoutRaw) WIDEN(dropout_grad, DropoutGradRaw) WIDEN(isfinite, Isfinite) WIDEN(topk, Topk)
   WIDEN(mean_grad, ReduceMeanGrad) WIDEN(sum_grad, ReduceSumGrad) WIDEN(index_put_grad, IndexPutGrad)
   WIDEN(set_value_with_tensor, SetTensorValue) WIDEN_WITH_GRAD(c_embedding, CEmbedding)
+  WIDEN_WITH_GRAD(gelu, Gelu) WIDEN_WITH_GRAD(relu, Relu) WIDEN_WITH_GRAD(sigmoid, Sigmoid) WIDEN_WITH_GRAD(tanh, Tanh)
   for (DataType type : {DataType::BFLOAT16, DataType::FLOAT16}) {
     phi::Kernel kernel([](phi::KernelContext*) {}, reinterpret_cast<void*>(static_cast<AdamW>(adamw_with_master)));
     *kernel.mutable_args_def() = kernel_of("adamw", DataType::FLOAT32).args_def();
