@@ -37,9 +37,11 @@ def checked_rope(given: Rope, also: tuple[str, ...] = ()) -> Rope:
     if given.get("partial_rotary_factor") == 1 and "partial_rotary_factor" not in also:
         del given["partial_rotary_factor"]
     needed, optional = ("rope_theta", *_FIELDS[kind][0]), (*_FIELDS[kind][1], *also)
-    if not set(needed) <= set(given) <= {*needed, *optional}:
-        takes = ", ".join([*needed, *(f"perhaps {name}" for name in optional)])
-        raise InputError(f"rope_type: {kind} takes {takes}, but the file has {', '.join(given)}")
+    for name in (name for name in needed if name not in given):
+        raise InputError(f"{name}: is missing, and rope_type {kind} needs it")
+    for name in (name for name in given if name not in (*needed, *optional)):
+        takes = ", ".join((*needed, *optional))
+        raise InputError(f"{name[:60]}: is not implemented for rope_type {kind}, which takes {takes}")
     return {"rope_type": kind, **{name: _checked(name, value) for name, value in given.items()}}
 
 
@@ -83,7 +85,7 @@ def yarn_gain(factor: float, strength: float = 1) -> float:
 def _of_yarn(rope: Rope, size: int, original: float) -> Rope:
     def pair_that_turns(times: float) -> float:
         """Within the original context."""
-        return size * math.log(original / (2 * math.pi * times)) / (2 * math.log(rope["rope_theta"]))
+        return size * (math.log(original) - math.log(2 * math.pi * times)) / (2 * math.log(rope["rope_theta"]))
 
     if rope["rope_theta"] == 1:
         raise InputError("rope_theta: must not be 1 with yarn; restore the file")

@@ -121,3 +121,22 @@ def test_a_gpt2_far_larger_than_its_files_is_refused_before_it_is_built(tmp_path
     (tmp_path / "model.safetensors").write_bytes(bytes(1000))
     with pytest.raises(InputError, match=r"n_layer make [\d,]+ weights, but the files have 1,000 bytes"):
         read(tmp_path, "gpt2", n_layer=2000)
+
+
+def test_gpt_oss_trains_its_auxiliary_loss_only_if_the_file_asks(tmp_path):
+    weights = [
+        read(tmp_path, "gpt_oss", router_aux_loss_coef=0.9, output_router_logits=asks).aux_loss_weight
+        for asks in (False, True)
+    ]
+    assert weights == [0, 0.9]
+
+
+def test_a_rope_field_that_is_not_implemented_is_named(tmp_path):
+    with pytest.raises(InputError, match=r"attn_factor: is not implemented for rope_type yarn, .*attention_factor"):
+        read(tmp_path, "qwen3", rope_scaling={"rope_type": "yarn", "factor": 4, "attn_factor": 0.9})
+
+
+def test_longrope_is_saved_as_transformers_4_takes_it(tmp_path):
+    factors = {"short_factor": [1, 1, 2, 2], "long_factor": [1, 2, 3, 4]}
+    spec = read(tmp_path, "phi3", rope_parameters={"rope_type": "longrope", "rope_theta": 50, **factors})
+    assert (spec.source["rope_theta"], spec.source["rope_scaling"]) == (50, {"type": "longrope", **factors})

@@ -181,6 +181,7 @@ CASES = {
         "num_local_experts": 5,
         "num_experts_per_tok": 2,
         "router_aux_loss_coef": 0.3,
+        "output_router_logits": True,
         "swiglu_limit": 1.0,
         "rope_scaling": {**YARN, "truncate": False},
         "rope_theta": 400.0,

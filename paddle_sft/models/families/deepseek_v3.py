@@ -34,6 +34,9 @@ class Mixture(Family):
     # Layers that predict further tokens. They are not trained.
     num_nextn_predict_layers: int | None = Field(None, ge=0, le=100)
     num_mtp_layers: NonNegativeInt | None = None
+    # Of a loss for pretraining, which transformers does not compute either.
+    aux_loss_alpha: float | None = None
+    seq_aux: bool | None = None
 
     def file_layout(self) -> FileLayout:
         """A layer that predicts further tokens has the number after the last."""

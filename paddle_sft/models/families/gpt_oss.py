@@ -1,6 +1,7 @@
 """gpt-oss: attention sinks, a short window in every other layer, and experts with biases and a clamped gate."""
 
 from dataclasses import replace
+from typing import Any
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
@@ -13,6 +14,7 @@ from paddle_sft.models.spec import (
     ClampedGate,
     ExpertsSpec,
     MLPSpec,
+    ModelSpec,
     RouterSpec,
 )
 
@@ -33,11 +35,17 @@ class Config(Family):
     num_local_experts: PositiveInt = 128
     num_experts_per_tok: PositiveInt = 4
     router_aux_loss_coef: NonNegativeFloat = 0.001
+    output_router_logits: bool = False
     swiglu_limit: PositiveFloat = 7.0
     swiglu_alpha: PositiveFloat = 1.702
     # Published files repeat two fields under these names, which transformers does not read.
     experts_per_token: int | None = None
     initial_context_length: int | None = None
+
+    def model(self, source: dict[str, Any]) -> ModelSpec:
+        """Published files have a coefficient that would drown a tuning loss. transformers too uses it only if asked."""
+        plain = super().model(source)
+        return plain if self.output_router_logits else replace(plain, aux_loss_weight=0.0)
 
     def given_rope(self) -> Rope:
         return super().given_rope() | ({} if self.rope_parameters or self.rope_scaling else _DEFAULT_ROPE)

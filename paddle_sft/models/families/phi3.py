@@ -1,6 +1,7 @@
 """Phi-3 and Phi-4: Llama with fused projections, and longrope on a share of each head."""
 
 from dataclasses import replace
+from typing import Any
 
 from pydantic import Field, PositiveFloat
 
@@ -32,6 +33,14 @@ class Config(Family):
             return given
         # The first releases had other names for it.
         return {**given, "rope_type": "longrope", ORIGINAL: self.original_max_position_embeddings}
+
+    def saved(self, source: dict[str, Any]) -> dict[str, Any]:
+        """transformers 4 takes longrope only with these three fields."""
+        saved, rope = super().saved(source), self.rope
+        if rope["rope_type"] != "longrope" or rope.keys() & {"factor", "attention_factor"}:
+            return saved
+        factors = {name: rope[name] for name in ("short_factor", "long_factor")}
+        return {**saved, "rope_scaling": {"type": "longrope", **factors}}
 
     def layer(self, index: int) -> LayerSpec:
         return replace(super().layer(index), residual_dropout=self.resid_pdrop)

@@ -37,7 +37,10 @@ class RMSNorm(nn.Layer):
         self.gain_offset = spec.gain_offset
 
     def forward(self, hidden: paddle.Tensor) -> paddle.Tensor:
-        return rms_norm(hidden, self.gain(), self.epsilon)
+        # In 16 bits, 1 + w would lose the small values of w.
+        wide = hidden.astype("float32") if self.gain_offset else hidden
+        output = rms_norm(wide, self.gain(), self.epsilon)
+        return output if wide is hidden else output.astype(hidden.dtype)
 
     def gain(self) -> paddle.Tensor:
         return self.weight.astype("float32") + self.gain_offset if self.gain_offset else self.weight
