@@ -1,5 +1,7 @@
 """The linear layer, the norm and the bare tensor, which hold all weights of a decoder layer."""
 
+from functools import partial
+
 import paddle
 from paddle import nn
 
@@ -77,6 +79,13 @@ def add_tensor(module: nn.Layer, path: str, spec: TensorSpec) -> paddle.Tensor:
     shape = spec.shape[::-1] if len(spec.shape) == 2 else spec.shape
     if spec.is_constant:
         module.register_buffer(last, paddle.zeros(shape, "float32"))
+        module._transform = partial(_transform_all_but_constants, module)
     else:
         module.add_parameter(last, module.create_parameter(shape, default_initializer=ZEROS))
     return getattr(module, last)
+
+
+def _transform_all_but_constants(module: nn.Layer, tensor: paddle.Tensor, *how: object) -> paddle.Tensor:
+    """O2 casts a layer's buffers along with its weights, which would round them."""
+    is_constant = any(tensor is buffer for buffer in module._buffers.values())
+    return tensor if is_constant else nn.Layer._transform(module, tensor, *how)
