@@ -5,7 +5,6 @@ A pickle may name any function. Here a name is never imported: a few are answere
 
 import math
 import operator
-import pickle
 import struct
 import zipfile
 from collections.abc import Callable, Iterator
@@ -17,6 +16,7 @@ from typing import IO, Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
+from paddle_sft.compat.pickles import FrugalUnpickler
 from paddle_sft.errors import InputError
 
 _DTYPES: dict[str, Any] = {
@@ -37,6 +37,8 @@ _DTYPES: dict[str, Any] = {
 }
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _MOST_ELEMENTS = 2**32
+# `expand` repeats values without storing them. Past this size, a tensor may repeat its storage only so often.
+_SMALL_ELEMENTS, _MOST_REPEATS = 2**24, 16
 
 
 class _Storage(NamedTuple):
@@ -112,6 +114,11 @@ def _root_of(archive: zipfile.ZipFile) -> str:
     return root
 
 
+def _buffered(part: Any) -> IO[bytes]:
+    """An unpickler reads byte by byte, which a part of a zip file is slow at."""
+    return BufferedReader(part)
+
+
 def _load_zip(file: BufferedReader) -> Any:
     with zipfile.ZipFile(file) as archive:
         root, buffers = _root_of(archive), dict[str, bytes]()
@@ -122,7 +129,7 @@ def _load_zip(file: BufferedReader) -> Any:
             return _array(view, buffers[key])
 
         with archive.open(f"{root}/data.pkl") as objects:
-            return _Unpickler(objects, array).load()
+            return _Unpickler(_buffered(objects), array).load()
 
 
 def _locate_in_zip(file: BufferedReader) -> tuple[Any, dict[str, int]]:
@@ -131,7 +138,7 @@ def _locate_in_zip(file: BufferedReader) -> tuple[Any, dict[str, int]]:
             raise InputError("it has been zipped again, with compression; use the file as torch.save wrote it")
         root, starts, end = _root_of(archive), {}, file.seek(0, 2)
         with archive.open(f"{root}/data.pkl") as objects:
-            unpickler = _Unpickler(objects, lambda view: view)
+            unpickler = _Unpickler(_buffered(objects), lambda view: view)
             content = unpickler.load()
         for key, storage in unpickler.storages.items():
             part = archive.getinfo(f"{root}/data/{key}")
@@ -188,7 +195,7 @@ def _unpickle_legacy(file: BufferedReader, tensor_of: Callable[[View], object]) 
     return content, starts
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(FrugalUnpickler):
     def __init__(self, file: IO[bytes], tensor_of: Callable[[View], object]) -> None:
         super().__init__(file)
         self.storages: dict[str, _Storage] = {}
@@ -237,6 +244,11 @@ def _view(storage: _Storage, offset: int, shape: Any, strides: Any, kind: str | 
         raise ValueError("a tensor reaches outside its storage")
     if math.prod(shape) > _MOST_ELEMENTS:
         raise ValueError(f"a tensor has over {_MOST_ELEMENTS:,} elements")
+    if math.prod(shape) > max(_SMALL_ELEMENTS, _MOST_REPEATS * storage.size // dtype.itemsize):
+        raise InputError(
+            f"a tensor of the shape {list(shape)} only repeats {storage.size:,} stored bytes; "
+            "call contiguous() on it before saving"
+        )
     return View(storage, dtype, start, shape, strides)
 
 

@@ -118,6 +118,7 @@ def _converted(folder: Path, settings: JsonObject) -> tuple[Tokenizer, JsonObjec
     else:
         raise InputError(f"{folder / 'tokenizer.json'} is missing; {_REMEDY}")
     settings = {**defaults, **settings}
+    _check_tokens(folder, settings)
     _add_tokens(folder, backend, settings)
     # Their flags are now the backend's.
     settings = _with_plain_class({**settings, **named_tokens(settings)})
@@ -159,6 +160,32 @@ def _from_merges(folder: Path, settings: JsonObject) -> tuple[Tokenizer, JsonObj
     return backend, dict.fromkeys(["bos_token", "eos_token", "unk_token"], "<|endoftext|>")
 
 
+def _is_text(token: Json) -> bool:
+    """JSON can spell half of a surrogate pair, which is no character."""
+    return isinstance(token, str) and not any("\ud800" <= character <= "\udfff" for character in token)
+
+
+def _check_tokens(folder: Path, settings: JsonObject) -> None:
+    for key, value in settings.items():
+        if problem := _problem_with(key, value, settings):
+            is_newer = key in read_json_object(folder / "tokenizer_config.json", optional=True)
+            file = folder / ("tokenizer_config.json" if is_newer else "special_tokens_map.json")
+            raise InputError(f"{file}: {key}: {problem}; correct it, or restore the file")
+
+
+def _problem_with(key: str, value: Json, settings: JsonObject) -> str | None:
+    if key in _TOKEN_LISTS and value:
+        tokens = list(value.values()) if isinstance(value, dict) else value
+        if not isinstance(tokens, list) or not all(_is_text(_text_of(token)) for token in tokens):
+            return "should be a list of tokens, each of valid text"
+    elif (key in _STANDARD_TOKENS and value) or (key.endswith("_token") and isinstance(_text_of(value), str)):
+        if not _is_text(_text_of(value)):
+            return "should be valid text"
+        if key in ("bos_token", "eos_token") and not _text_of(value) and settings.get(f"add_{key}"):
+            return f"is empty, but add_{key} asks for it"
+    return None
+
+
 def _add_tokens(folder: Path, backend: Tokenizer, settings: JsonObject) -> None:
     """As transformers' Python classes do: each is found in the text as it was written, before the model sees that."""
     named, known = named_tokens(settings), backend.get_added_tokens_decoder()
@@ -192,10 +219,15 @@ def _listed_tokens(folder: Path, settings: JsonObject) -> Iterator[tuple[int, st
     file = folder / ("tokenizer_config.json" if newer else "added_tokens.json")
     older = {} if newer else read_json_object(file, optional=True)
     try:
-        yield from ((int(number), str(flags["content"]), flags) for number, flags in (newer or {}).items())
-        yield from ((int(number), text, {}) for text, number in older.items())
+        tokens = [(int(number), flags["content"], flags) for number, flags in (newer or {}).items()]
+        tokens += [(int(number), text, {}) for text, number in older.items()]
     except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
         raise InputError(f"{file}: each added token needs a text and a whole number; restore the file") from None
+    for number, text, flags in tokens:
+        if not _is_text(text):
+            key = f"added_tokens_decoder.{number}" if newer else ascii(text)
+            raise InputError(f"{file}: {key}: should be valid text; correct it, or restore the file")
+        yield number, text, flags
 
 
 def _add_around_text(backend: Tokenizer, settings: JsonObject) -> None:

@@ -1,6 +1,7 @@
 """A model folder that transformers, or PaddleNLP, loads: its files, writing it, and its fingerprint. No Paddle here."""
 
 import hashlib
+import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,6 +16,8 @@ from paddle_sft.formats.paddlenlp_weights import in_its_layout
 from paddle_sft.formats.tensor_writing import Tensors, Written, write_tensors
 from paddle_sft.formats.torch_weights import torch_files
 
+logger = logging.getLogger(__name__)
+
 _INDEX = "model.safetensors.index.json"
 _WEIGHTS = ("model.safetensors", _INDEX, ADAPTER_WEIGHTS)
 # A folder is read as a model once one of these is there.
@@ -22,15 +25,20 @@ _MARKERS = ("config.json", ADAPTER_CONFIG)
 _PROCESSORS = ("processor_config.json", *(f"{kind}preprocessor_config.json" for kind in ("", "video_", "audio_")))
 # These never take the place of a file that is there, which may be the user's.
 _DOCUMENTS = ("README.md", "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "SYSTEM_PROMPT.txt")
-# What a multimodal model takes along. Mistral's `consolidated.safetensors` and its `params.json` would be stale.
-CARRIED_FILES = (*_PROCESSORS, "tekken.json", *_DOCUMENTS)
-_COMPANIONS = ("generation_config.json", "weight_scales.json", "act_scales.json", *_PROCESSORS, "tekken.json")
+# Every model takes these along. We cannot write them anew, so they are never deleted.
+_CARRIED = (*_PROCESSORS, "tekken.json")
+_COMPANIONS = ("generation_config.json", "weight_scales.json", "act_scales.json")
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 # We write none of these, but beside a new tokenizer those of a model that is replaced would still be read.
 _OLD_TOKENIZER = ("special_tokens_map.json", "added_tokens.json", "chat_template.json")
-MODEL_FILES = (*_MARKERS, *_WEIGHTS, *_COMPANIONS, *_TOKENIZER, SENTENCEPIECE_MODEL)
+MODEL_FILES = (*_MARKERS, *_WEIGHTS, *_COMPANIONS, *_CARRIED, *_TOKENIZER, SENTENCEPIECE_MODEL)
 
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
+
+
+def carried_files(is_multimodal: bool) -> tuple[str, ...]:
+    """What is copied from a model's source. Mistral's `consolidated.safetensors` and `params.json` would be stale."""
+    return (*_CARRIED, *_DOCUMENTS) if is_multimodal else _CARRIED
 
 
 def holds_model(folder: Path) -> bool:
@@ -62,6 +70,18 @@ def replacing_model(folder: Path, with_tokenizer: bool = True, also: Iterable[st
         yield scratch
         for name in (name for name in _DOCUMENTS if (folder / name).exists()):
             (scratch / name).unlink(missing_ok=True)
+        if (scratch / "config.json").exists():
+            _warn_of_stale_files(folder, scratch)
+
+
+def _warn_of_stale_files(folder: Path, scratch: Path) -> None:
+    for path in [*sorted(folder.glob("consolidated*.safetensors")), *(folder / name for name in _CARRIED)]:
+        if path.exists() and not (scratch / path.name).exists():
+            logger.warning(
+                "%s is not part of the model that is saved beside it, but other loaders, such as vLLM, may read it; "
+                "remove it if it belongs to the earlier model",
+                path,
+            )
 
 
 def write_model(folder: Path | None, config: JsonObject, tensors: Tensors, layout: str) -> Written:

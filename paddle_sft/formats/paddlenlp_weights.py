@@ -1,6 +1,5 @@
 """Weights in PaddleNLP's layout: named after the family, with linear layers as [inputs, outputs]."""
 
-import pickle
 import re
 from collections.abc import Iterable
 from functools import lru_cache
@@ -10,6 +9,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from paddle_sft.compat.pickles import FrugalUnpickler
 from paddle_sft.config.hub import read_json_object
 from paddle_sft.errors import InputError
 from paddle_sft.formats.tensor_writing import LazyTensor, Tensors
@@ -96,7 +96,7 @@ class _Array:
         self.values = np.frombuffer(content, kind.dtype).reshape(shape, order="F" if is_fortran else "C")
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(FrugalUnpickler):
     def find_class(self, module: str, name: str) -> Any:
         stand_ins: dict[str, Any] = {
             "numpy.core.multiarray._reconstruct": _Array,

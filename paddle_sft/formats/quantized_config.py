@@ -2,8 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from pydantic import BaseModel, PositiveInt, ValidationError
@@ -59,11 +60,31 @@ class Quantization:
 
     def scheme_of(self, layer: str) -> Scheme | None:
         names = self.layout.module_names(layer)
-        if any(_matches(entry, name) for entry in self.ignore for name in names):
+        if self._ignored.find(names):
             return None
-        by_name = (self.targets[name] for name in names if name in self.targets)
-        by_pattern = (scheme for target, scheme in self.targets.items() if any(_matches(target, n) for n in names))
-        return next(by_name, None) or next(by_pattern, self.targets.get(_EVERY_LINEAR))
+        return self.targets.get(self._targeted.find(names) or _EVERY_LINEAR)
+
+    @cached_property
+    def _ignored(self) -> "_Entries":
+        return _Entries(self.ignore)
+
+    @cached_property
+    def _targeted(self) -> "_Entries":
+        return _Entries(self.targets)
+
+
+class _Entries:
+    """Names and `re:` patterns. A mixture of experts lists tens of thousands of names, so those are looked up."""
+
+    def __init__(self, entries: Collection[str]) -> None:
+        self._names = set(entries)
+        self._patterns = {entry: re.compile(entry[3:]) for entry in entries if entry.startswith("re:")}
+
+    def find(self, names: list[str]) -> str | None:
+        """The entry for a layer that has these names. A name wins over a pattern."""
+        by_name = (name for name in names if name in self._names)
+        by_pattern = (entry for entry, pattern in self._patterns.items() if any(map(pattern.match, names)))
+        return next(by_name, None) or next(by_pattern, None)
 
 
 class _Values(BaseModel):
@@ -126,7 +147,7 @@ def parse_quantization(given: object, layout: FileLayout | None = None) -> Quant
     targets = {t: _scheme(group, config.format) for group in config.config_groups.values() for t in group.targets}
     for entry in [*targets, *(config.ignore or [])]:
         try:
-            _matches(entry, "")
+            _Entries([entry])
         except re.error as error:
             raise InputError(f"quantization_config: {entry} is not a valid pattern ({error}); mend it") from None
     return Quantization(targets, tuple(config.ignore or []), layout or FileLayout())
@@ -186,10 +207,6 @@ def _scheme(group: _Group, common_format: str) -> Scheme:
     return Scheme(
         weights.num_bits, group_size, weights.symmetric, kind, (group.format or common_format) != "int-quantized"
     )
-
-
-def _matches(entry: str, layer: str) -> bool:
-    return bool(re.match(entry[3:], layer)) if entry.startswith("re:") else entry == layer
 
 
 def _refusal(key: str, problem: str) -> InputError:

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from paddle_sft.config.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, DESCRIPTION_FILES, model_folder, read_json_object
 from paddle_sft.config.settings import SettingError, SFTConfig
@@ -14,7 +15,7 @@ from paddle_sft.errors import InputError
 from paddle_sft.loading.source import ModelSource
 from paddle_sft.loading.tokenizer_files import tokenizer_folder
 from paddle_sft.models.families import read_architecture
-from paddle_sft.models.model_files import tied_as_stored
+from paddle_sft.models.model_files import fetch_weights, files_decide_tying, tied_as_stored
 from paddle_sft.models.spec import ModelSpec
 from paddle_sft.models.switches import check_paddlenlp_computes
 from paddle_sft.objectives.registry import OBJECTIVES, objective_of, with_notes
@@ -38,15 +39,26 @@ def read_spec(folder: Path) -> ModelSpec:
         raise InputError(f"{folder / 'config.json'}: {error}") from None
 
 
+def settled_spec(name_or_path: str | Path) -> ModelSpec:
+    """As `read_spec`, for a model that is about to load. It fetches the weights if they decide on the head's tie."""
+    architecture = read_spec(model_folder(name_or_path, DESCRIPTION_FILES))
+    return read_spec(fetch_weights(name_or_path, architecture)) if files_decide_tying(architecture) else architecture
+
+
 def _with_adapters_notes(architecture: ModelSpec, header: Mapping[str, str]) -> ModelSpec:
     return with_notes(architecture, {name: json.loads(header[name]) for name in OBJECTIVES if name in header})
 
 
-def model_source(config: SFTConfig) -> ModelSource:
-    """The spec, tokenizer and adapter that `load_model` would build from `config`. It reads only the small files."""
+def model_source(config: SFTConfig, settle: Literal["always", "for_adapter", "never"] = "for_adapter") -> ModelSource:
+    """The spec, tokenizer and adapter that `load_model` would build from `config`.
+
+    It reads only the small files, except when `settle` asks for `settled_spec`. A stored adapter is checked against
+    the tie, and whatever goes on to read the weights needs "always".
+    """
     base, adapter_folder = _base_and_adapter(config)
     folder = model_folder(base, DESCRIPTION_FILES)
-    architecture = base_architecture = read_spec(folder)
+    settles = settle == "always" or (settle == "for_adapter" and adapter_folder is not None)
+    architecture = base_architecture = settled_spec(base) if settles else read_spec(folder)
     stored = None
     if adapter_folder:
         stored = read_adapter(adapter_folder, base_architecture, _with_adapters_notes)

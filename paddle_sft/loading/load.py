@@ -47,7 +47,7 @@ def load_model(
 
 
 def _load(config: SFTConfig) -> tuple[LanguageModel, Tokenizer]:
-    source = model_source(config)
+    source = model_source(config, settle="always")
     topology = join_ranks(config)
     if config.do_train and config.train_unseen_tokens and not source.trains_base:
         source = _with_unseen_tokens(source)

@@ -8,7 +8,7 @@ from typing import Any
 import paddle
 from paddlenlp.generation import GenerationConfig
 
-from paddle_sft.config.hub import ADAPTER_CONFIG, DESCRIPTION_FILES, model_folder, read_json_object
+from paddle_sft.config.hub import ADAPTER_CONFIG, read_json_object
 from paddle_sft.config.settings import SettingError
 from paddle_sft.errors import InputError, RunError
 from paddle_sft.formats.model_folder import (
@@ -18,7 +18,7 @@ from paddle_sft.formats.model_folder import (
     write_generation_config,
 )
 from paddle_sft.formats.tensor_writing import Written
-from paddle_sft.loading.description import read_spec
+from paddle_sft.loading.description import settled_spec
 from paddle_sft.loading.precision import set_matmuls
 from paddle_sft.loading.source import ModelSource, SourceWeights
 from paddle_sft.loading.table_calls import Outputs, forward_table, generate_table
@@ -91,7 +91,7 @@ class LanguageModel(ParallelDecoder):
     ) -> "LanguageModel":
         """`source` adds an adapter or tokens to what the folder holds."""
         topology = topology or Topology()
-        architecture = read_spec(model_folder(name_or_path, DESCRIPTION_FILES))
+        architecture = settled_spec(name_or_path)
         check_splits(architecture, topology.degrees)
         files = open_model(name_or_path, architecture)
         folder = files.folder

@@ -11,7 +11,7 @@ import numpy as np
 from paddle_sft.config.hub import DESCRIPTION_FILES, WEIGHT_FILES, model_folder
 from paddle_sft.errors import InputError, RunError
 from paddle_sft.formats.file_layout import Naming
-from paddle_sft.formats.model_folder import CARRIED_FILES, write_model
+from paddle_sft.formats.model_folder import carried_files, write_model
 from paddle_sft.formats.scaled_weights import FloatFiles, Index
 from paddle_sft.formats.tensor_files import TensorFiles
 from paddle_sft.formats.tensor_writing import LazyTensor, Tensors, Written
@@ -43,8 +43,9 @@ class FolderForm:
         tensors = in_their_places(tensors, architecture, self.naming, self.is_stacked or layout.always_stacked)
         tensors = {**tensors, **self._carried_tensors(architecture, dtype, is_writer=folder is not None)}
         written = write_model(folder, architecture.config_json(dtype), tensors, save_format)
-        if folder and self.folder and layout.wrapper is not None:
-            for file in filter(Path.is_file, (self.folder / name for name in CARRIED_FILES)):
+        if folder and self.folder:
+            names = carried_files(layout.wrapper is not None)
+            for file in filter(Path.is_file, (self.folder / name for name in names)):
                 shutil.copyfile(file, folder / file.name)
         return written
 
@@ -107,13 +108,18 @@ def _as_floats(files: TensorFiles, architecture: ModelSpec) -> FloatFiles:
     return FloatFiles(files, architecture.layout.scaling)
 
 
+def files_decide_tying(architecture: ModelSpec) -> bool:
+    wrapper = architecture.layout.wrapper
+    return bool(wrapper and wrapper["tie_word_embeddings"])
+
+
 def tied_as_stored(architecture: ModelSpec, folder: Path) -> ModelSpec:
     """A multimodal config may ask for a tie beside a head of its own, as Mistral Small's does. transformers keeps that.
 
     Until the weights are in `folder`, there is only the config to go by.
     """
     layout = architecture.layout
-    if not (layout.wrapper and layout.wrapper["tie_word_embeddings"]):
+    if not files_decide_tying(architecture):
         return architecture
     try:
         files = TensorFiles(folder, "model")
@@ -125,8 +131,11 @@ def tied_as_stored(architecture: ModelSpec, folder: Path) -> ModelSpec:
     return replace(architecture, tied_embeddings=len(starts) == 1) if starts else architecture
 
 
+def fetch_weights(name_or_path: str | Path, architecture: ModelSpec) -> Path:
+    carried = carried_files(architecture.layout.wrapper is not None)
+    return model_folder(name_or_path, [*DESCRIPTION_FILES, *WEIGHT_FILES, *carried])
+
+
 def open_model(name_or_path: str | Path, architecture: ModelSpec) -> ModelFiles:
     """It fetches the weights of a model on a hub."""
-    carried = CARRIED_FILES if architecture.layout.wrapper is not None else ()
-    folder = model_folder(name_or_path, [*DESCRIPTION_FILES, *WEIGHT_FILES, *carried])
-    return ModelFiles(architecture, TensorFiles(folder, "model"))
+    return ModelFiles(architecture, TensorFiles(fetch_weights(name_or_path, architecture), "model"))

@@ -46,7 +46,7 @@ def _as_training_would(config: SFTConfig) -> tuple[SFTConfig, Tokenizer, ModelSo
     )
     if not any((folder / name).exists() for name in ("config.json", ADAPTER_CONFIG)):
         return config, Tokenizer(folder), None
-    source = model_source(config)
+    source = model_source(config, settle="never")
     return within_context(config, source.architecture), source.tokenizer, source
 
 

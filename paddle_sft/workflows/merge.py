@@ -47,7 +47,7 @@ def _merge(config: SFTConfig) -> MergeResult:
     if not config.model_name_or_path:
         config.require("lora_path", "the adapter to merge")
     check_writable(config)
-    source = model_source(config)
+    source = model_source(config, settle="always")
     if source.stored is None:
         raise SettingError(
             "lora_path", "is missing; set it to the adapter to merge, in the config file or as --lora_path"

@@ -129,7 +129,7 @@ def _quantize(
         f"{config.chosen_quant_type} by {', '.join(recipe.methods)}: calibrating on {len(examples):,} "
         f"rows ({tokens:,} tokens), measuring on {data.measured_on}"
     )
-    described = model_source(config)
+    described = model_source(config, settle="always")
     source = open_model(described.base, described.base_architecture)
     dtype = config.save_dtype or _float_type(source)
     float_model, attempts = QuantizationRun(config, tokenizer, data, recipe, topology, dtype).run(plan, folder)

@@ -85,7 +85,7 @@ class QuantizationRun:
         return before, attempts
 
     def _float_model(self) -> LanguageModel:
-        source = model_source(self.config)
+        source = model_source(self.config, settle="always")
         model = self._load(source.base, source)
         model.loaded_with = {"load_states_in_eval_from_model_path": self.config.load_states_in_eval_from_model_path}
         return model
