@@ -1,7 +1,8 @@
 """The base of the unpicklers that read users' files."""
 
 import pickle
-from typing import Any
+from types import SimpleNamespace
+from typing import IO, Any
 
 
 def _load_bytearray(unpickler: Any) -> None:
@@ -13,3 +14,12 @@ class FrugalUnpickler(pickle._Unpickler):
     """Python's unpickler, whose memo is a dict. That of the one in C is an array, as long as any index in the file."""
 
     dispatch = {**pickle._Unpickler.dispatch, pickle.BYTEARRAY8[0]: _load_bytearray}  # noqa: RUF012
+
+    def __init__(self, file: IO[bytes]) -> None:
+        def whole_line() -> bytes:
+            """Python's own would take a name that is cut short for another name."""
+            if not (line := file.readline()).endswith(b"\n"):
+                raise EOFError("it is cut short")
+            return line
+
+        super().__init__(SimpleNamespace(read=file.read, readline=whole_line))
