@@ -38,7 +38,9 @@ def multiply(
     transpose_right: bool = False,
     in_bfloat16: bool = False,
 ) -> paddle.Tensor:
-    """Of two matrices, with no gradient. `in_bfloat16` is for a CPU."""
+    """Of two matrices, with no gradient. `in_bfloat16` is for a CPU, where `right` may also be in 16 bits."""
+    if left.place.is_cpu_place() and left.dtype == paddle.float32 != right.dtype:
+        right = right.astype("float32")
     if not transpose_left and left.shape[0] <= FEW_ROWS:
         return few_rows_matmul(left, right, transpose_right)
     return (bfloat16_matmul if in_bfloat16 else paddle.matmul)(left, right, transpose_left, transpose_right)
@@ -52,12 +54,15 @@ def linear(
     in_bfloat16: bool = False,
 ) -> paddle.Tensor:
     """In the place of `F.linear`. A `hidden` with a `recipe` is not kept for the backward pass, but made again."""
+    if hidden.place.is_cpu_place() and hidden.ndim != 2 and weight.dtype != hidden.dtype:
+        flat = linear(hidden.reshape([-1, hidden.shape[-1]]), weight, bias, name, in_bfloat16)
+        return flat.reshape([*hidden.shape[:-1], weight.shape[1]])
     if not hidden.place.is_cpu_place() or hidden.ndim != 2:
         # An adapter stays float32 on a 16-bit base.
         return F.linear(hidden, weight if hidden.dtype == paddle.float32 else weight.astype(hidden.dtype), bias, name)
     if not paddle.is_grad_enabled():
         output = multiply(hidden, weight, in_bfloat16=in_bfloat16)
-    elif in_bfloat16 or hasattr(hidden, "recipe"):
+    elif in_bfloat16 or hasattr(hidden, "recipe") or weight.dtype != hidden.dtype:
         output = _Linear.apply(hidden, weight, in_bfloat16)
     else:
         output = paddle.matmul(hidden, weight)
