@@ -43,6 +43,7 @@ RUNS = [
     ("deepseek_v3-plain-queries", "lora", "tensor"),
     ("ernie4_5_moe", "lomo", "tensor"),
     ("qwen3_5_text", "adamw", "stage2"),
+    ("qwen3_5_text", "lora", "stage3"),
     ("qwen3_5_text", "adalomo", "tensor stage3"),
 ]
 # These have weights outside the layers, or send more than the stream from one pipeline stage to the next.
