@@ -18,8 +18,6 @@ from paddle_sft.peft.lora_spec import AdapterSpec
 
 logger = logging.getLogger(__name__)
 
-# AdamW's two moments, in float32.
-_STATE_BYTES = 8
 
 
 class Length(Protocol):
@@ -58,7 +56,7 @@ def check_room_for_run(
     weights = (base + own) * np.dtype(dtype).itemsize
     if form and base:
         model, weights = model + form.carried_bytes(config.save_dtype or dtype), weights + form.carried_bytes(dtype)
-    checkpoint = weights + _STATE_BYTES * (own + (0 if config.fuses_update else base))
+    checkpoint = weights + round(config.moment_bytes * (own + (0 if config.fuses_update else base)))
     count = _checkpoints_to_come(config, plan, start.step) if plan else 0
     freed = sum(file.stat().st_size for path in start.replaced_checkpoints() for file in path.iterdir())
     before_evaluations, last_weights = _temporary_checkpoints(config, plan, start.step) if plan else (0, False)

@@ -5,7 +5,7 @@ import logging
 import math
 import os
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict
 from functools import cache, partial
 from pathlib import Path
@@ -16,7 +16,7 @@ from paddle_sft.checkpoint.records import DamagedCheckpointError, Record
 from paddle_sft.files import JsonObject, flush_to_disk
 from paddle_sft.formats.tensor_files import Entry, TensorFiles, read_header
 from paddle_sft.formats.tensor_writing import LazyTensor, Written, shard_name, split_by_size, write_file
-from paddle_sft.models.parameters import StoredState
+from paddle_sft.models.parameters import StoredState, dtype_name
 from paddle_sft.models.shapes import TABLES
 from paddle_sft.parallel.group import Group
 from paddle_sft.parallel.placement import Held, Index, Placement, holders_of, shape_of
@@ -35,19 +35,26 @@ def write_state(folder: Path, held: Held, world: Group) -> Written:
     A rank that does not see the folder sends its parts to the first, which writes them under the same names.
     """
     writers = {rank for rank, sees in enumerate(world.gather(os.access(folder, os.W_OK))) if sees or rank == 0}
+    # 8-bit moments have a shape and a type of their own.
+    own = {(name, part): (tuple(tensor.shape), dtype_name(tensor)) for name, (part, tensor) in held.items()}
+    forms = {key: form for of_rank in world.gather(own) for key, form in of_rank.items()}
+
+    def lazy(rank: int, name: str, placement: Placement) -> LazyTensor:
+        shape, dtype = forms[name, placement]
+        return LazyTensor(shape, "uint8" if dtype == "uint8" else "float32", partial(read, rank, name, shape))
+
+    def read(rank: int, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        return to_host(held[name][1] if rank == world.rank else world.receive(shape, "float32", rank))
+
     shards = [
         (rank, {name: parts[name] for name in names})
         for rank, parts in sorted(_share_out(holders_of(held, world), writers).items())
-        for names in split_by_size({name: 4 * math.prod(part.shape) for name, part in parts.items()})
+        for names in split_by_size({name: lazy(rank, name, part).bytes for name, part in parts.items()})
     ]
     files = {folder / shard_name(_STEM, number, len(shards)): shard for number, shard in enumerate(shards, 1)}
 
-    def read(rank: int, name: str, placement: Placement) -> np.ndarray:
-        is_own = rank == world.rank
-        return to_host(held[name][1] if is_own else world.receive(placement.shape, "float32", rank))
-
     def write(path: Path, rank: int, parts: Parts) -> Written:
-        tensors = {name: LazyTensor(p.shape, "float32", partial(read, rank, name, p)) for name, p in parts.items()}
+        tensors = {name: lazy(rank, name, part) for name, part in parts.items()}
         written = write_file(path, tensors, {_PLACEMENTS: json.dumps({name: asdict(p) for name, p in parts.items()})})
         flush_to_disk(path)
         return written
@@ -112,6 +119,9 @@ class _PartsOfRanks:
     def __contains__(self, name: str) -> bool:
         return name in self._parts
 
+    def parts(self, name: str) -> dict[Placement, Callable[[], np.ndarray]]:
+        return {placement: partial(entry.read, None) for placement, entry in self._parts[name]}
+
     def read(self, name: str, index: Index) -> np.ndarray:
         pieces = []
         for placement, entry in self._parts[name]:
@@ -154,6 +164,9 @@ class _WholeTensors:
 
     def __contains__(self, name: str) -> bool:
         return name in self._files.shapes
+
+    def parts(self, name: str) -> dict[Placement, Callable[[], np.ndarray]]:
+        raise DamagedCheckpointError(self.folder, f"has {name}, which is not of its format")
 
     def read(self, name: str, index: Index) -> np.ndarray:
         if len(index) == 2 and not name.endswith(TABLES):

@@ -14,6 +14,7 @@ Schedule = Literal["linear", "cosine", "cosine_with_min_lr", "constant", "consta
 ADAPTER_SCHEDULE_KEYS = ("lora_learning_rate", "lora_lr_scheduler_type", "lora_warmup_ratio")
 _FUSED_RULES = ("lomo", "adalomo")
 _ADAMW_NAMES = ("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused", "paged_adamw_32bit")
+_8BIT_NAMES = ("adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit")
 
 
 class BatchKeys(Keys):
@@ -38,7 +39,9 @@ class BatchKeys(Keys):
 class RuleKeys(Keys):
     """Optimizer"""
 
-    optim: Literal["adamw", "lomo", "adalomo"] = key("adamw", "the update rule; the last two keep no gradients")
+    optim: Literal["adamw", "adamw_8bit", "lomo", "adalomo"] = key(
+        "adamw", "the update rule; adamw_8bit has a quarter of the state, and the last two keep no gradients"
+    )
     weight_decay: float = key(0.0, "decay of matrices; biases and norm weights are exempt", ge=0)
     adam_beta1: float = key(0.9, "AdamW's first-moment decay", ge=0, lt=1)
     adam_beta2: float = key(0.999, "AdamW's second-moment decay", ge=0, lt=1)
@@ -51,9 +54,12 @@ class RuleKeys(Keys):
     @field_validator("optim", mode="before")
     @classmethod
     def _torchs_names_for_adamw(cls, value: object) -> object:
-        if isinstance(value, str) and value.endswith("8bit"):
-            raise ValueError("8-bit moments are not built yet; use adamw, or adalomo where memory is short")
-        return "adamw" if value in _ADAMW_NAMES else value
+        return "adamw" if value in _ADAMW_NAMES else "adamw_8bit" if value in _8BIT_NAMES else value
+
+    @property
+    def moment_bytes(self) -> float:
+        """Of AdamW's state for one value. In 8 bits, each block of 256 has two float32 scales."""
+        return 2 + 8 / 256 if self.optim == "adamw_8bit" else 8
 
     @property
     def fuses_update(self) -> bool:

@@ -7,6 +7,7 @@ from functools import cache
 
 from paddle_sft.kernels import compiled
 from paddle_sft.kernels.adamw import adamw_step
+from paddle_sft.kernels.adamw_8bit import adamw_8bit_step
 from paddle_sft.kernels.attention import attend
 from paddle_sft.kernels.bfloat16 import bfloat16_matmul, cpu_has_bfloat16
 from paddle_sft.kernels.cached_attention import attend_cached
@@ -29,6 +30,7 @@ OPERATORS = (
     row_argmax,
     exponentiate_rows,
     adamw_step,
+    adamw_8bit_step,
     few_rows_matmul,
     attend_cached,
     convolve,

@@ -33,6 +33,9 @@ class StoredState(Protocol):
 
     def read(self, name: str, index: Index) -> np.ndarray: ...
 
+    def parts(self, name: str) -> dict[Placement, Callable[[], np.ndarray]]:
+        """Reads each as the rank that wrote it held it. This is for 8-bit moments, whose blocks follow the parts."""
+
 
 @dataclass(frozen=True)
 class _InFile:

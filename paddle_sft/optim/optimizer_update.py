@@ -11,9 +11,10 @@ from paddle.optimizer.lr import LRScheduler
 
 from paddle_sft.config.training_keys import OptimizerKeys
 from paddle_sft.errors import InputError
-from paddle_sft.kernels.adamw import AdamWNumbers, adamw_step
+from paddle_sft.kernels.adamw_8bit import CodedMoments
 from paddle_sft.loading.model import LanguageModel
 from paddle_sft.models.parameters import StoredParameter, StoredState, load_state, stored_parameters
+from paddle_sft.optim.adamw import load_coded
 from paddle_sft.optim.update import Update
 from paddle_sft.parallel.part import sum_of_squares
 from paddle_sft.parallel.placement import Held
@@ -22,41 +23,6 @@ from paddle_sft.parallel.wrappers import gradient_of, optimized_parameters, wrap
 
 # They treat each value alone, so it does not matter how a weight is split over ranks.
 _ELEMENTWISE = ("SGD", "Momentum", "Adam", "AdamW", "Adamax", "Adagrad", "Adadelta", "RMSProp", "NAdam", "RAdam")
-
-
-class AdamW(paddle.optimizer.AdamW):
-    """The default optimizer. On a CPU, the compiled step replaces Paddle's; a GPU has a fused one of its own."""
-
-    def __init__(self, model: nn.Layer, config: OptimizerKeys, schedule: LRScheduler | float) -> None:
-        parameters = [parameter for parameter in model.parameters() if not parameter.stop_gradient]
-        matrices = {parameter.name for parameter in parameters if parameter.ndim > 1}
-        super().__init__(
-            learning_rate=schedule,
-            beta1=config.adam_beta1,
-            beta2=config.adam_beta2,
-            epsilon=config.adam_epsilon,
-            parameters=parameters,
-            weight_decay=config.weight_decay,
-            apply_decay_param_fun=lambda name: unsliced_name(name) in matrices,
-            # 16-bit weights get float32 master copies; float32 weights are not affected.
-            multi_precision=True,
-        )
-
-    def _append_optimize_op(self, block: object, param_and_grad: tuple[paddle.Tensor, paddle.Tensor]) -> object:
-        weight, grad = param_and_grad
-        if adamw_step.form_for(weight) is adamw_step.portable:
-            return super()._append_optimize_op(block, param_and_grad)
-        mean, square, *powers = (
-            self._get_accumulator_master(kind, weight)
-            for kind in ("moment1", "moment2", "beta1_pow_acc", "beta2_pow_acc")
-        )
-        betas, rate = (self._beta1, self._beta2), float(self._create_param_lr(param_and_grad))
-        decay = self._weight_decay * self._apply_decay_param_fun(weight.name)
-        numbers = AdamWNumbers.of(betas, [float(power) for power in powers], rate, self._epsilon, decay)
-        adamw_step(weight, grad, mean, square, numbers)
-        for power, beta in zip(powers, betas, strict=True):
-            power.scale_(beta)
-        return None
 
 
 class OptimizerUpdate(Update):
@@ -121,12 +87,12 @@ class OptimizerUpdate(Update):
         return {
             f"{kind}/{stored.name}": (stored.placement, tensor)
             for kind, stored, tensor in self._state()
-            if not _is_counter(tensor, stored)
+            if not _is_counter(kind, tensor, stored)
         }
 
     def counters(self) -> dict[str, Any]:
         """Such as Adam's betas to the power of the next update's number. All weights have the same."""
-        own = {kind: tensor for kind, stored, tensor in self._state() if _is_counter(tensor, stored)}
+        own = {kind: tensor for kind, stored, tensor in self._state() if _is_counter(kind, tensor, stored)}
         of_ranks = self._world.gather({kind: float(tensor) for kind, tensor in own.items()})
         scalars = {kind: value for part in of_ranks for kind, value in part.items()}
         return {"class": type(self._optimizer).__name__, "scalars": scalars}
@@ -138,10 +104,14 @@ class OptimizerUpdate(Update):
                 "restore that, or start anew from it with model_name_or_path"
             )
         powers = dict(zip(("beta1_pow_acc", "beta2_pow_acc"), counters.get("decay_powers", ()), strict=False))
+        coded: dict[str, dict[str, paddle.Tensor]] = {}
         for kind, stored, tensor in self._state():
-            if _is_counter(tensor, stored):
+            name = f"{kind}/{stored.name}"
+            if _is_counter(kind, tensor, stored):
                 tensor.fill_(counters.get("scalars", powers)[kind])
-            elif (name := f"{kind}/{stored.name}") in state:
+            elif name in state and kind in CodedMoments._fields:
+                coded.setdefault(stored.name, {})[kind] = tensor
+            elif name in state:
                 load_state({name: (stored.placement, tensor)}, state)
             # A float32 run stores no master copies: its weights are exact.
             elif kind != "master":
@@ -149,6 +119,8 @@ class OptimizerUpdate(Update):
                     f"{state.folder} did not train {stored.name}; train the same weights as it did, "
                     "or start anew from it with model_name_or_path"
                 )
+        for stored in (stored for stored, _ in self._updated if stored.name in coded):
+            load_coded(CodedMoments(**coded[stored.name]), stored, state)
 
     def _state(self) -> Iterator[tuple[str, StoredParameter, paddle.Tensor]]:
         for stored, updated in self._updated:
@@ -161,8 +133,8 @@ class OptimizerUpdate(Update):
                     yield kind, stored, by_name[owner]
 
 
-def _is_counter(tensor: paddle.Tensor, stored: StoredParameter) -> bool:
-    if tuple(tensor.shape) == stored.placement.shape:
+def _is_counter(kind: str, tensor: paddle.Tensor, stored: StoredParameter) -> bool:
+    if kind in CodedMoments._fields or tuple(tensor.shape) == stored.placement.shape:
         return False
     if tensor.size != 1:
         raise InputError(f"optimizers: its state for {stored.name} has another shape than the weight; use another one")

@@ -29,7 +29,7 @@ from paddle_sft.loading.precision import use_bfloat16_if_asked
 from paddle_sft.objectives.inputs import Inputs
 from paddle_sft.objectives.registry import objective_of
 from paddle_sft.optim.lomo import FusedUpdate
-from paddle_sft.optim.optimizer_update import AdamW
+from paddle_sft.optim.adamw import OPTIMIZERS
 from paddle_sft.optim.schedules import create_schedule
 from paddle_sft.optim.update import Update
 from paddle_sft.parallel.pipeline import Pipeline
@@ -191,7 +191,7 @@ class DecoderBackend:
             steps = self._run.plan.total_steps if self._run else config.max_steps
             trainer.optimizer = FusedUpdate(self._model, config, schedule, steps)
         elif trainer.optimizer is None:
-            trainer.optimizer = AdamW(self._model, config, schedule or config.learning_rate)
+            trainer.optimizer = OPTIMIZERS[config.optim](self._model, config, schedule or config.learning_rate)
         return trainer.optimizer
 
     def training_step(self, model: nn.Layer, inputs: Inputs) -> paddle.Tensor:

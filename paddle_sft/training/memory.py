@@ -74,7 +74,7 @@ def estimate_memory(
         runtime=round(_RUNTIME_BYTES),
         weights=share(weights, 3) + round(casts / degrees.tensor / degrees.pipeline),
         gradients=share(0 if config.fuses_update else 4 * kept, 2),
-        optimizer=share(kept * (8 if trained_bytes == 4 else 12), 1),
+        optimizer=share(kept * (config.moment_bytes + (0 if trained_bytes == 4 else 4)), 1),
         activations=round(activations * _ALLOCATOR_SLACK),
     )
 

@@ -8,6 +8,7 @@ from paddlenlp.trainer import Trainer
 
 from paddle_sft.config.settings import SettingError
 from paddle_sft.errors import InputError
+from paddle_sft.optim.adamw import AdamW8bit
 from paddle_sft.optim.optimizer_update import OptimizerUpdate
 from paddle_sft.optim.update import Update
 
@@ -20,7 +21,7 @@ def create_update(trainer: Trainer, total_steps: int, has_own_schedule: bool) ->
     optimizer = trainer.optimizer
     if isinstance(optimizer, Update):
         update = optimizer
-    elif config.fuses_update:
+    elif config.fuses_update or (config.optim == "adamw_8bit" and not isinstance(optimizer, AdamW8bit)):
         raise SettingError(
             "optim", f"{config.optim} takes the place of an optimizer; remove the key, or your optimizer"
         )

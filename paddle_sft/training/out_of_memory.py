@@ -31,6 +31,7 @@ def memory_remedies(config: SFTConfig) -> str:
         "launch several ranks with sharding stage3": config.sharding != "stage3",
         "lower per_device_train_batch_size": trains and config.fuses_update,
         "lower max_length": True,
+        "set optim adamw_8bit": trains and config.optim == "adamw" and not (config.lora or config.lora_path),
         "set lora or optim adalomo": keeps_gradients and not (config.lora or config.lora_path),
     }
     listed = ", or ".join(remedy for remedy, helps in remedies.items() if helps)
