@@ -14,10 +14,10 @@ from paddle_sft.loading.description import trains_base
 from paddle_sft.models.model_files import FolderForm
 from paddle_sft.models.shapes import weight_shapes
 from paddle_sft.models.spec import ModelSpec
+from paddle_sft.peft.freezing import frozen_weights
 from paddle_sft.peft.lora_spec import AdapterSpec
 
 logger = logging.getLogger(__name__)
-
 
 
 class Length(Protocol):
@@ -56,7 +56,8 @@ def check_room_for_run(
     weights = (base + own) * np.dtype(dtype).itemsize
     if form and base:
         model, weights = model + form.carried_bytes(config.save_dtype or dtype), weights + form.carried_bytes(dtype)
-    checkpoint = weights + round(config.moment_bytes * (own + (0 if config.fuses_update else base)))
+    frozen = _values(map(weight_shapes(architecture).__getitem__, frozen_weights(config, architecture)))
+    checkpoint = weights + round(config.moment_bytes * (own + (0 if config.fuses_update else base - frozen)))
     count = _checkpoints_to_come(config, plan, start.step) if plan else 0
     freed = sum(file.stat().st_size for path in start.replaced_checkpoints() for file in path.iterdir())
     before_evaluations, last_weights = _temporary_checkpoints(config, plan, start.step) if plan else (0, False)

@@ -15,6 +15,7 @@ from paddle_sft.checkpoint.run_folder import (
     inputs_of,
     output_folder,
 )
+from paddle_sft.config.freeze_keys import FreezeKeys
 from paddle_sft.config.lora_keys import LoraKeys
 from paddle_sft.config.settings import SettingError, SFTConfig
 from paddle_sft.config.training_keys import UpdateKeys
@@ -31,12 +32,17 @@ Identity = JsonObject
 # These follow the number of ranks. Only their product matters, and that is part of the identity.
 _BATCH_KEYS = {"per_device_train_batch_size", "gradient_accumulation_steps", "per_device_eval_batch_size"}
 _OTHER_KEYS_THAT_MATTER = {"bf16", "fp16", "fp16_opt_level", "average_tokens_across_devices"}
-_CHANGES = {"data": "other rows, tokens or packs", "model": "another model"}
+_CHANGES = {
+    "data": "other rows, tokens or packs",
+    "model": "another model",
+    "trained": "other weights frozen (see trainable_modules, the freeze keys and lora_modules_to_save)",
+}
 
 
 def training_settings(config: SFTConfig) -> JsonObject:
     """The keys that change what a step does to the weights, apart from those of the model and the data."""
     groups = {*UpdateKeys.model_fields, *LoraKeys.model_fields, *(key for o in OBJECTIVES.values() for key in o.keys)}
+    groups |= FreezeKeys.model_fields.keys()
     return config.model_dump(mode="json", include=(groups | _OTHER_KEYS_THAT_MATTER) - _BATCH_KEYS)
 
 
@@ -144,7 +150,8 @@ class Start:
         else:
             name, other_way = "output_dir", "choose another folder, or set overwrite_output_dir"
             other_way += " and resume_from_checkpoint false" * (not may_start_anew)
-        for part, value in identity.items():
+        # A run that chose no weights has no such part.
+        for part, value in {**identity, "trained": identity.get("trained")}.items():
             if (stored := self.record["identity"].get(part)) == value:
                 continue
             if part == "data" and self._may_be_masked_otherwise():

@@ -15,7 +15,7 @@ from pydantic.fields import FieldInfo
 from paddle_sft.config.data_sources import SOURCE_KEYS, locate_sets
 from paddle_sft.config.draft import Draft, Given, Unless
 from paddle_sft.config.hub import read_json_object
-from paddle_sft.config.names import ALIASES, HINTS, NO_FREEZING, NO_OFFLOAD, OPPOSITES, REFUSED
+from paddle_sft.config.names import ALIASES, HINTS, NO_OFFLOAD, OPPOSITES, REFUSED
 from paddle_sft.config.problems import shown, typed
 from paddle_sft.config.yaml_text import nested
 
@@ -90,10 +90,8 @@ def _asks_for_nothing(value: object, accepted: tuple[object, ...]) -> bool:
 
 
 def _method(value: object) -> Settings:
-    name = str(value).lower()
-    if name == "freeze":
-        raise ValueError(f"should be 'lora' or 'full'; {NO_FREEZING}")
-    return {"lora": typed(name, Literal["lora", "full"]) == "lora"}
+    name = typed(str(value).lower(), Literal["lora", "full", "freeze"])
+    return {"lora": name == "lora", **({"freeze_trainable_layers": Unless(2)} if name == "freeze" else {})}
 
 
 def _peft_type(value: object) -> Settings:
@@ -166,7 +164,11 @@ def _is_file_name(value: object) -> bool:
 
 # What the keys become, for the docs -> their names and the function.
 _TRANSLATIONS: dict[str, dict[str, Callable[[object], Settings]]] = {
-    "`lora`": {"finetuning_type": _method, "fine_tuning": _method, "peft_type": _peft_type},
+    "`lora`": {"peft_type": _peft_type},
+    "`lora`; `freeze` sets `freeze_trainable_layers` to 2, unless that is given": {
+        "finetuning_type": _method,
+        "fine_tuning": _method,
+    },
     "`bf16` or `fp16`, with 16-bit weights unless `fp16_opt_level` is set": {
         "torch_dtype": _weights_dtype,
         "dtype": _weights_dtype,

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 
 from paddle_sft.config.data_keys import DataKeys, OrderKeys
 from paddle_sft.config.evaluation_keys import EvaluationKeys, PerplexityKeys, SamplingKeys, TaskKeys
+from paddle_sft.config.freeze_keys import FreezeKeys
 from paddle_sft.config.quantization_keys import METHOD_KEYS, QuantizationKeys
 from paddle_sft.config.settings import SettingError, SFTConfig
 from paddle_sft.config.token_keys import LengthKeys, MaskKeys, RowKeys
@@ -16,7 +17,7 @@ _TRAINING = {
     *("evaluation_strategy", "eval_steps", "logging_strategy", "logging_steps", "logging_first_step", "eval_on_start"),
     *("save_strategy", "save_steps", "save_total_limit", "metric_for_best_model", "greater_is_better"),
     *("load_best_model_at_end", "early_stopping_patience", "early_stopping_threshold", "neftune"),
-    *("neftune_noise_alpha", "lora_plus_scale"),
+    *("neftune_noise_alpha", "lora_plus_scale", "lora_modules_to_save", *FreezeKeys.model_fields),
 }
 _SAVING = {"save_dtype", "save_format"}
 _DECODING = {"max_new_tokens", "num_samples", "do_sample", "temperature", "top_k", "top_p", "typical_p"}

@@ -82,3 +82,10 @@ class Clash(ValueError):
 def comma_list(value: object) -> object:
     """A flag may give a list as one word, with commas or spaces."""
     return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+def name_list(value: object) -> object:
+    """As `comma_list`, for names that may hold a space."""
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",")]
+    return [] if value is None else value

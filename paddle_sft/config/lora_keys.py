@@ -4,7 +4,7 @@ import os
 
 from pydantic import field_validator, model_validator
 
-from paddle_sft.config.keys import Clash, Keys, key
+from paddle_sft.config.keys import Clash, Keys, key, name_list
 from paddle_sft.config.training_keys import ADAPTER_SCHEDULE_KEYS
 
 # They describe a new adapter. One that is loaded brings its own.
@@ -20,6 +20,7 @@ class LoraKeys(Keys):
     lora_alpha: float | None = key(None, "updates are scaled by alpha / rank; unset: 2 x rank, or 4 with rslora", gt=0)
     lora_dropout: float | None = key(None, "dropout on the adapter's input; unset: none", ge=0, lt=1)
     lora_target_modules: list[str] = key([], "linear layers to adapt, by name (q_proj v_proj) or pattern; unset: all")
+    lora_modules_to_save: list[str] = key([], "modules to train whole beside the adapter, by name (lm_head) or pattern")
     rslora: bool | None = key(None, "scale by alpha / sqrt(rank), which keeps high ranks learning")
     lora_plus_scale: float = key(1.0, "LoRA+: the B matrices learn at this multiple of learning_rate", gt=0)
     lora_only: bool = key(False, "under optim lomo or adalomo, freeze the base; otherwise it is trained by that rule")
@@ -40,14 +41,12 @@ class LoraKeys(Keys):
             return {**settings, "model_name_or_path": settings["lora_path"]}
         return settings
 
-    @field_validator("lora_target_modules", "new_special_tokens", mode="before")
+    @field_validator("lora_target_modules", "lora_modules_to_save", "new_special_tokens", mode="before")
     @classmethod
     def _one_or_several_with_commas(cls, value: object) -> object:
-        if isinstance(value, str):
-            return [part.strip() for part in value.split(",")]
-        return [] if value is None else value
+        return name_list(value)
 
-    @field_validator("lora_target_modules", "new_special_tokens")
+    @field_validator("lora_target_modules", "lora_modules_to_save", "new_special_tokens")
     @classmethod
     def _each_once(cls, names: list[str]) -> list[str]:
         if not all(name.strip() for name in names):
@@ -56,7 +55,7 @@ class LoraKeys(Keys):
 
     @model_validator(mode="after")
     def _lora_keys_agree(self) -> "LoraKeys":
-        for name in (*ADAPTER_KEYS, *ADAPTER_SCHEDULE_KEYS, "lora_plus_scale", "lora_only"):
+        for name in (*ADAPTER_KEYS, *ADAPTER_SCHEDULE_KEYS, "lora_modules_to_save", "lora_plus_scale", "lora_only"):
             is_given = getattr(self, name) not in (type(self).model_fields[name].default, False)
             if is_given and self.lora is None and not self._continues_an_adapter():
                 raise Clash(name, "has no effect without LoRA; set lora: true, or give an adapter as lora_path")

@@ -30,6 +30,8 @@ ALIASES = {
         "lora": "use_peft",
         "lora_rank": "lora_r",
         "lora_target_modules": "lora_target",
+        "lora_modules_to_save": "additional_target",
+        "trainable_modules": "freeze_extra_modules",
         "rslora": "use_rslora",
         "lora_plus_scale": "loraplus_lr_ratio",
         "lora_path": "adapter_name_or_path",
@@ -106,7 +108,7 @@ _HINTS = {
     "use_bnb_nested_quant bnb_4bit_quant_type bnb_4bit_quant_storage quantization_method quantization_type "
     "double_quantization hub_model_id hub_strategy hub_private_repo hub_always_push hub_revision hub_model_revision "
     "overwrite_hub_revision push_to_hub_revision dpo_beta beta pref_beta pref_loss kd_ratio kd_temperature "
-    "retain_kl_weight freeze_trainable_modules num_samples_each_epoch push_to_hub_model_id "
+    "retain_kl_weight num_samples_each_epoch push_to_hub_model_id "
     "push_to_hub_organization ray_scope project tpu_metrics_debug fsdp_min_num_params "
     "fsdp_transformer_layer_cls_to_wrap",
 }
@@ -123,7 +125,6 @@ _OFF, _ONE = (False,), (1, -1)
 _NO_SHIFT = "needs biases in the norms, which the exported Hugging Face models do not have; use smooth"
 NO_FP8 = "fp8 is not built, since only integer models load here; use a8w8, which has the same size"
 NO_CACHE = "an 8-bit KV cache is not built, since vLLM takes no int8 cache from these files; use a8w8"
-NO_FREEZING = "training only some modules is not built yet; use lora, with lora_target_modules"
 NO_OFFLOAD = "offloading is not supported; use recompute, sharding or optim adalomo"
 
 # The reason and the nearest thing that we have -> the keys, with their accepted values.
@@ -136,13 +137,8 @@ _REFUSED: dict[str, dict[str, tuple[object, ...]]] = {
         **dict.fromkeys(["lokr_path", "prefix_path", "lora_target_parameters"], ()),
         "lora_task_type": ("CAUSAL_LM",),
     },
-    "a new adapter trains no whole module; for added tokens, use new_special_tokens": dict.fromkeys(
-        ["lora_modules_to_save", "additional_target"], ()
-    ),
-    NO_FREEZING: dict.fromkeys(
-        ["trainable_modules", "freeze_modules", "freeze_trainable_layers", "freeze_extra_modules", "freeze_config"], ()
-    ),
-    "this optimizer is not supported; optim lomo and adalomo also save memory": dict.fromkeys(
+    "is not supported; use freeze_modules": {"freeze_config": ()},
+    "this optimizer is not supported; optim adamw_8bit, lomo and adalomo also save memory": dict.fromkeys(
         ["use_galore", "use_apollo", "use_badam", "use_adam_mini", "use_muon", "use_llama_pro"], _OFF
     ),
     "is not supported; remove the key": {

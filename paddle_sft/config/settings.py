@@ -13,6 +13,7 @@ from paddle_sft.config.data_keys import DataKeys, OrderKeys, PackKeys, SeedKeys,
 from paddle_sft.config.diffusion_keys import DiffusionKeys
 from paddle_sft.config.draft import Draft
 from paddle_sft.config.evaluation_keys import EvaluationKeys, PerplexityKeys, SamplingKeys, TaskKeys
+from paddle_sft.config.freeze_keys import FreezeKeys
 from paddle_sft.config.keys import Clash
 from paddle_sft.config.lora_keys import LoraKeys
 from paddle_sft.config.model_keys import ModelKeys, ParallelKeys, PrecisionKeys
@@ -27,7 +28,7 @@ __all__ = ["SECTIONS", "SFTConfig", "SettingError", "config_from", "follows_from
 # Every key is in exactly one. `--help` and docs/settings.md list them in this order.
 SECTIONS = (
     *(ModelKeys, PrecisionKeys, DataKeys, RowKeys, TemplateKeys, MaskKeys, LengthKeys, OrderKeys, SeedKeys),
-    *(BatchKeys, RuleKeys, ScheduleKeys, LoraKeys, RunKeys, ParallelKeys),
+    *(BatchKeys, RuleKeys, ScheduleKeys, FreezeKeys, LoraKeys, RunKeys, ParallelKeys),
     *(EvaluationKeys, SamplingKeys, TaskKeys, PerplexityKeys, QuantizationKeys, DiffusionKeys),
 )
 # Their defaults follow other keys, so a copy works them out again.
@@ -50,6 +51,7 @@ class SFTConfig(
     EvaluationKeys,
     ParallelKeys,
     RunKeys,
+    FreezeKeys,
     LoraKeys,
     UpdateKeys,
     OptimizerKeys,

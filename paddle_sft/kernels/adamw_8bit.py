@@ -60,7 +60,7 @@ def in_blocks(values: paddle.Tensor) -> paddle.Tensor:
 def rounding_shifts(update_number: int) -> tuple[float, float]:
     """An update moves a second moment by far less than one code, so rounding to the nearest would hold it still.
 
-    The point at which a value rounds up therefore moves with each update, evenly over [0, 1), and needs no random state.
+    The point at which a value rounds up therefore moves with each update, evenly over [0, 1), with no random state.
     """
     return update_number * 27145 % 2**16 / 2**16, update_number * 40503 % 2**16 / 2**16
 

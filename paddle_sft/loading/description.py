@@ -16,9 +16,11 @@ from paddle_sft.loading.source import ModelSource
 from paddle_sft.loading.tokenizer_files import tokenizer_folder
 from paddle_sft.models.families import read_architecture
 from paddle_sft.models.model_files import fetch_weights, files_decide_tying, tied_as_stored
+from paddle_sft.models.shapes import linear_schemes
 from paddle_sft.models.spec import ModelSpec
 from paddle_sft.models.switches import check_paddlenlp_computes
 from paddle_sft.objectives.registry import OBJECTIVES, objective_of, with_notes
+from paddle_sft.peft.freezing import frozen_weights, weights_to_save
 from paddle_sft.peft.lora_files import StoredAdapter, read_adapter, recorded_base, with_vocabulary
 from paddle_sft.peft.lora_spec import AdapterSpec, check_keys_fit, new_adapter
 
@@ -88,10 +90,14 @@ def model_source(config: SFTConfig, settle: Literal["always", "for_adapter", "ne
     if adapter:
         adapter = replace(adapter, whole={**adapter.whole, **dict.fromkeys(architecture.extra_weights, True)})
     if adapter and config.do_train:
+        for name in config.freezing_keys:
+            problem = "is for a run without LoRA; choose with lora_target_modules and lora_modules_to_save"
+            raise SettingError(name, problem)
+        adapter = adapter.with_whole(weights_to_save(config, architecture))
         named = [tokenizer.encode(text)[-1] for text in config.new_special_tokens]
         adapter = adapter.with_tokens([*named, *new_tokens], architecture)
     parts = base_architecture, architecture, tokenizer, adapter, stored, new_tokens
-    return ModelSource(base, *parts, config.seed, trains_base(config))
+    return ModelSource(base, *parts, config.seed, trains_base(config), frozen_weights(config, architecture))
 
 
 def check_trainable(config: SFTConfig, architecture: ModelSpec, has_adapter: bool) -> None:
@@ -107,6 +113,9 @@ def check_trainable(config: SFTConfig, architecture: ModelSpec, has_adapter: boo
         raise SettingError(
             "model_name_or_path", "is quantized, so its weights cannot be trained; set lora, or use the float model"
         )
+    schemes = linear_schemes(architecture)
+    for name in (name for name in weights_to_save(config, architecture) if name.removesuffix(".weight") in schemes):
+        raise SettingError("lora_modules_to_save", f"{name} is quantized, so it cannot be trained; leave it to LoRA")
     if architecture.quantization and trains_base(config):
         raise SettingError("optim", f"{config.optim} trains the base too, which is quantized; use adamw or lora_only")
 

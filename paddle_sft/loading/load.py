@@ -7,6 +7,7 @@ from pathlib import Path
 
 import paddle
 
+from paddle_sft.config.freeze_keys import FreezeKeys
 from paddle_sft.config.hub import downloading_into
 from paddle_sft.config.lora_keys import ADAPTER_KEYS
 from paddle_sft.config.model_keys import ParallelKeys
@@ -19,14 +20,17 @@ from paddle_sft.loading.precision import use_bfloat16_if_asked
 from paddle_sft.loading.source import ModelSource
 from paddle_sft.loading.untrained_tokens import untrained_among
 from paddle_sft.models.model_files import open_model
+from paddle_sft.models.shapes import parameter_count
 from paddle_sft.objectives.registry import objective_of
 from paddle_sft.parallel.device import can_multiply, compute_dtype, device_kind
 from paddle_sft.parallel.topology import join_ranks
+from paddle_sft.peft.freezing import fingerprint_of_choice
 
 logger = logging.getLogger(__name__)
 
 # They take effect as the model loads.
-_LOADING_KEYS = ("lora", "lora_path", *ADAPTER_KEYS, "lora_plus_scale", "new_special_tokens", "train_unseen_tokens")
+_LOADING_KEYS: tuple[str, ...] = ("lora", "lora_path", *ADAPTER_KEYS, "lora_plus_scale", "new_special_tokens", "train_unseen_tokens")
+_LOADING_KEYS += ("lora_modules_to_save", *FreezeKeys.model_fields)
 _BEST = "load_states_in_eval_from_model_path"
 _DEVICE_KEYS = ("device", "bf16", "fp16", "cache_dir", "download_hub")
 _SAME_CONFIG = "takes effect as the model loads; give load_model the same SFTConfig"
@@ -62,6 +66,9 @@ def _load(config: SFTConfig) -> tuple[LanguageModel, Tokenizer]:
         _recommend_bfloat16(paddle.get_device())
     use_bfloat16_if_asked(model, config)
     model.loaded_with = {name: getattr(config, name) for name in (*_LOADING_KEYS, _BEST)}
+    model.trained_choice = fingerprint_of_choice(config, source.architecture)
+    if source.frozen:
+        logger.info(f"training {source.trained_values():,} of {parameter_count(source.architecture):,} values")
     if model.adapter and config.do_train:
         model.adapter.set_rate_of_b(config.lora_plus_scale)
         logger.info(f"LoRA trains {model.adapter.spec.trained_values(source.architecture):,} values")

@@ -47,6 +47,8 @@ class LanguageModel(ParallelDecoder):
         self.folder_form = FolderForm(architecture.layout.namings[0])
         # The settings that took effect as it loaded.
         self.loaded_with: dict[str, Any] = {}
+        # The fingerprint of the weights that those settings froze, or train beside an adapter.
+        self.trained_choice: int | None = None
         # Some files have such values, in rows that no text uses. They must not cost a run its result.
         self.not_finite_before_training = 0
 
@@ -102,6 +104,9 @@ class LanguageModel(ParallelDecoder):
                 with _default_dtype(adapter_dtype or dtype):
                     model.adapter = Adapter(model, source.adapter, source.base, source.trains_base)
                 model.has_dropout |= source.adapter.dropout > 0
+        for name, parameter in model.named_parameters():
+            if source and name in source.frozen:
+                parameter.stop_gradient = True
         set_matmuls(model)
         if topology.degrees.sharding_stage == 3:
             # Past Layer's own setter, which would make the wrapper a child of the model that it wraps.

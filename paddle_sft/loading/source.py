@@ -1,5 +1,6 @@
 """A model as it is put together from a base, an adapter and new tokens. Nothing here imports Paddle."""
 
+import math
 import zlib
 from dataclasses import dataclass
 from functools import partial
@@ -34,6 +35,17 @@ class ModelSource:
     seed: int = 0
     # Whether the base stays trainable under the adapter.
     trains_base: bool = False
+    # The weights that the settings freeze, in a run without an adapter.
+    frozen: frozenset[str] = frozenset()
+
+    def trains(self, name: str) -> bool:
+        """Whether a run that trains changes this parameter, of the base or of the adapter."""
+        return self.trains_base or self.adapter.trains(name) if self.adapter else name not in self.frozen
+
+    def trained_values(self) -> int:
+        shapes = weight_shapes(self.architecture) | (self.adapter.shapes(self.architecture) if self.adapter else {})
+        constants = constant_names(self.architecture)
+        return sum(math.prod(shape) for name, shape in shapes.items() if self.trains(name) and name not in constants)
 
     def folders(self) -> list[Path]:
         """Those that it is read from."""

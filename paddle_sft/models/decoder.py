@@ -141,11 +141,15 @@ class Decoder(PretrainedModel):
         What they give to later layers is added to `carried`.
         """
         tables = [rotary_angles(rotary, layout) for rotary in self._rotaries]
-        recomputes = self.enable_recompute and self.training and not hidden.stop_gradient
+        recomputes = self.enable_recompute and self.training and paddle.is_grad_enabled()
         seed = int(self.pass_seeds.integers(2**31))
         for index, layer in self.model.layers.items():
+            if recomputes and hidden.stop_gradient and not all(weight.stop_gradient for weight in layer.parameters()):
+                # The lowest trained layer. Recomputed, it gets a backward pass only if its input asks for a gradient.
+                hidden = hidden.detach()
+                hidden.stop_gradient = False
             inputs = hidden, layout, tables[self._rotary_of[index]], Memo(seed), *map(carried.get, layer.spec.takes)
-            hidden = recompute(layer, *inputs) if recomputes else layer(*inputs)
+            hidden = recompute(layer, *inputs) if recomputes and not hidden.stop_gradient else layer(*inputs)
             if isinstance(hidden, tuple):
                 hidden, *others = hidden
                 carried.update({given: others.pop(0) for given in layer.spec.gives})

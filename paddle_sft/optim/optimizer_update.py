@@ -5,9 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import paddle
-from paddle import nn
 from paddle.optimizer import Optimizer
-from paddle.optimizer.lr import LRScheduler
 
 from paddle_sft.config.training_keys import OptimizerKeys
 from paddle_sft.errors import InputError
@@ -18,7 +16,7 @@ from paddle_sft.optim.adamw import load_coded
 from paddle_sft.optim.update import Update
 from paddle_sft.parallel.part import sum_of_squares
 from paddle_sft.parallel.placement import Held
-from paddle_sft.parallel.sharding import ranks_with_same_gradient, unsliced_name
+from paddle_sft.parallel.sharding import ranks_with_same_gradient
 from paddle_sft.parallel.wrappers import gradient_of, optimized_parameters, wrap
 
 # They treat each value alone, so it does not matter how a weight is split over ranks.
@@ -31,6 +29,8 @@ class OptimizerUpdate(Update):
     def __init__(self, model: LanguageModel, config: OptimizerKeys, optimizer: Optimizer) -> None:
         _check_optimizer(optimizer, model)
         topology, names = model.topology, {parameter.name for parameter in optimized_parameters(optimizer)}
+        if not any(topology.world.gather(bool(names))):
+            raise InputError("model: all weights are frozen; set stop_gradient to False on those to train")
         self._decoder, self._optimizer, self._world = model, optimizer, topology.world
         self._wrapped = wrap(model, optimizer, topology)
         super().__init__(self._wrapped.model, config)
@@ -148,7 +148,8 @@ def _check_optimizer(optimizer: Optimizer, model: LanguageModel) -> None:
     if not all(id(parameter) in own for parameter in optimized_parameters(optimizer)):
         raise InputError("optimizers: it has parameters that are not the model's, which no checkpoint would hold")
     is_elementwise = isinstance(optimizer, tuple(getattr(paddle.optimizer, name) for name in _ELEMENTWISE))
-    has_groups, clips = isinstance(optimizer._parameter_list[0], dict), optimizer._grad_clip is not None
+    has_groups = any(isinstance(entry, dict) for entry in optimizer._parameter_list)
+    clips = optimizer._grad_clip is not None
     is_partial = degrees.sharding_stage == 3 and len(optimized_parameters(optimizer)) < sum(
         not parameter.stop_gradient for parameter in model.parameters()
     )

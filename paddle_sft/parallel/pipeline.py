@@ -34,25 +34,49 @@ class _Stage(nn.Layer):
         super().__init__()
         self.model = model
         self.waiting: deque[StagePass] = deque()
+        self.follows_trained_weights = True
 
     def forward(self, received: Activations | None) -> Activations:
+        if received is not None and not self.follows_trained_weights:
+            received = _each(_cut_off, received)
         try:
             return self.waiting.popleft()(received)
         except _Sent as sent:
-            return sent.args[0]
+            return _each(_asking_for_gradient, sent.args[0])
+
+
+def _each(change: Callable[[paddle.Tensor], paddle.Tensor], activations: Activations) -> Activations:
+    return tuple(map(change, activations)) if isinstance(activations, tuple) else change(activations)
+
+
+def _asking_for_gradient(sent: paddle.Tensor) -> paddle.Tensor:
+    """fleet's schedule sends a gradient back for every message, also to a stage that trains nothing."""
+    if not sent.stop_gradient:
+        return sent
+    leaf = sent.detach()
+    leaf.stop_gradient = False
+    return leaf.clone()
+
+
+def _cut_off(received: paddle.Tensor) -> paddle.Tensor:
+    """The gradient that goes back is zeros, so this stage's backward pass ends at its lowest trained layer."""
+    received.clone().backward(paddle.zeros_like(received))
+    return received.detach()
 
 
 class Pipeline:
     """Around a model that holds only this rank's layers."""
 
     def __init__(self, model: nn.Layer, pipeline: Group) -> None:
-        self._stage = _Stage(model)
+        self._stage, self._ranks = _Stage(model), pipeline
         stages = [self._stage if index == pipeline.rank else nn.Identity() for index in range(pipeline.size)]
         mesh = fleet.get_hybrid_communicate_group().topology()
         self.layer = PipelineLayer(stages, topology=mesh, loss_fn=self._undo_averaging)
 
     @cached_property
     def _schedule(self) -> PipelineParallel:
+        trains = self._ranks.gather(not all(weight.stop_gradient for weight in self._stage.parameters()))
+        self._stage.follows_trained_weights = any(trains[: self._ranks.rank])
         return fleet.distributed_model(self.layer)
 
     def _undo_averaging(self, loss: paddle.Tensor, _: object) -> paddle.Tensor:

@@ -33,8 +33,9 @@ class SlicedModel(GroupShardedStage3):
             device=device_kind(),
             segment_size=LARGEST_WHOLE_PARAMETER,
             pretrain_sync_models=False,
-            # fleet fetches ahead in the order in which layers end, which leaves stale copies if they nest.
-            sync_comm=model.adapter is not None,
+            # fleet fetches ahead in the order in which layers end, which leaves stale copies if they nest, or
+            # if the backward pass stops short of them.
+            sync_comm=model.adapter is not None or any(weight.stop_gradient for weight in model.parameters()),
         )
         self._topology = topology
         # Autocast looks rows up in float32, and rounds every other matrix.

@@ -53,6 +53,16 @@ class Replicated:
         return {name: gradient for name, gradient in own.items() if gradient is not None}
 
 
+class Idle(Replicated):
+    """A pipeline stage that trains nothing. Neither Paddle's optimizers nor fleet's can step with no weights."""
+
+    def step(self) -> None:
+        pass
+
+    def clear_gradients(self) -> None:
+        pass
+
+
 class Stage1(Replicated):
     """ZeRO 1: each weight is updated by one shard, which then sends it to the others."""
 
@@ -115,12 +125,14 @@ class Stage3(Replicated):
 
 
 def wrap(model: nn.Layer, optimizer: Optimizer, topology: Topology) -> Replicated:
+    if not optimized_parameters(optimizer):
+        return Idle(model, optimizer, topology)
     return (Replicated, Stage1, Stage2, Stage3)[topology.degrees.sharding_stage](model, optimizer, topology)
 
 
 def optimized_parameters(optimizer: Optimizer) -> list[paddle.Tensor]:
     listed = optimizer._parameter_list
-    parameters = [p for group in listed for p in group["params"]] if isinstance(listed[0], dict) else listed
+    parameters = [p for entry in listed for p in (entry["params"] if isinstance(entry, dict) else [entry])]
     return [parameter for parameter in parameters if not parameter.stop_gradient]
 
 

@@ -110,12 +110,7 @@ class Adapter:
     def _after_embedding(
         self, embedding: nn.Layer, inputs: tuple[paddle.Tensor], hidden: paddle.Tensor
     ) -> paddle.Tensor:
-        if EMBEDDING in self.spec.token_rows:
-            return embedding.token_adapter(hidden, inputs[0])
-        # A recomputed layer gets a backward pass only if its input asks for a gradient.
-        if self._model.enable_recompute and embedding.training:
-            hidden.stop_gradient = False
-        return hidden
+        return embedding.token_adapter(hidden, inputs[0]) if EMBEDDING in self.spec.token_rows else hidden
 
     def adopt_unfrozen(self) -> None:
         """Weights that a user has unfrozen beside the adapter become part of it, as peft's `modules_to_save`."""

@@ -13,6 +13,7 @@ from paddle_sft.models.config_fields import MAX_VOCABULARY
 from paddle_sft.models.shapes import linear_shapes, table_names, weight_shapes
 from paddle_sft.models.spec import ModelSpec
 from paddle_sft.peft.expert_stacks import ExpertStack, expert_stacks
+from paddle_sft.peft.freezing import weights_to_save
 
 # The ends of the names that peft gives an adapter's own tensors.
 LORA_A, LORA_B, TOKEN_ROWS = ".lora_A.weight", ".lora_B.weight", ".token_adapter.trainable_tokens_delta"
@@ -83,6 +84,15 @@ class AdapterSpec:
     def trained_values(self, architecture: ModelSpec) -> int:
         return sum(math.prod(shape) for name, shape in self.shapes(architecture).items() if self.trains(name))
 
+    def with_whole(self, weights: Sequence[str]) -> "AdapterSpec":
+        """Also training these weights. A table among them needs no rows of its own."""
+        for module in (name.removesuffix(".weight") for name in weights):
+            if module in self.updates:
+                problem = f"names {module}, which the adapter has an update for; `paddle-sft merge` it first"
+                raise SettingError("lora_modules_to_save", problem)
+        rows = {table: tokens for table, tokens in self.token_rows.items() if table not in weights}
+        return replace(self, token_rows=rows, whole={**self.whole, **dict.fromkeys(weights, True)})
+
     def with_tokens(self, tokens: Sequence[int], architecture: ModelSpec) -> "AdapterSpec":
         """Also training these tokens' rows."""
         tables = [table for table in table_names(architecture) if tokens and not self.whole.get(table)]
@@ -101,7 +111,7 @@ def rows_name(table: str) -> str:
 def new_adapter(config: SFTConfig, architecture: ModelSpec) -> AdapterSpec:
     rank = config.lora_rank or _DEFAULT_RANK
     update = LowRank(rank, config.lora_alpha or (4 if config.rslora else 2 * rank))
-    modules = _targeted(config.lora_target_modules, architecture)
+    modules = _adapted(config, architecture)
     adapter = AdapterSpec(dict.fromkeys(modules, update), bool(config.rslora), config.lora_dropout or 0.0)
     for stack in [] if architecture.layout.has_per_expert_adapters else expert_stacks(architecture):
         if adapter.adapted_parts(stack) is None:
@@ -117,7 +127,8 @@ def check_keys_fit(config: SFTConfig, adapter: AdapterSpec, architecture: ModelS
         if (given := getattr(config, name)) is not None and has != {given}:
             found = ", ".join(str(value).lower() for value in sorted(has))
             raise SettingError(name, f"is {str(given).lower()}, but the adapter has {found}; remove the key")
-    if config.lora_target_modules and set(_targeted(config.lora_target_modules, architecture)) != set(adapter.updates):
+    whole = {name.removesuffix(".weight") for name in adapter.whole} - adapter.updates.keys()
+    if config.lora_target_modules and set(_adapted(config, architecture)) - whole != set(adapter.updates):
         found = ", ".join(short_names(map(architecture.layout.module_name, adapter.updates)))
         raise SettingError("lora_target_modules", f"names other layers than the adapter has ({found}); remove the key")
 
@@ -128,6 +139,15 @@ def short_names(modules: Iterable[str]) -> list[str]:
 
 def ends_with_name(module: str, name: str) -> bool:
     return f".{module}".endswith(f".{name}")
+
+
+def _adapted(config: SFTConfig, architecture: ModelSpec) -> list[str]:
+    """As in peft, a layer that is trained whole gets no update."""
+    whole = set(weights_to_save(config, architecture))
+    modules = [name for name in _targeted(config.lora_target_modules, architecture) if f"{name}.weight" not in whole]
+    if not modules:
+        raise SettingError("lora_modules_to_save", "leaves LoRA no layer; use trainable_modules, without lora")
+    return modules
 
 
 def _targeted(targets: Sequence[str], architecture: ModelSpec) -> list[str]:

@@ -28,8 +28,8 @@ from paddle_sft.loading.model import LanguageModel
 from paddle_sft.loading.precision import use_bfloat16_if_asked
 from paddle_sft.objectives.inputs import Inputs
 from paddle_sft.objectives.registry import objective_of
-from paddle_sft.optim.lomo import FusedUpdate
 from paddle_sft.optim.adamw import OPTIMIZERS
+from paddle_sft.optim.lomo import FusedUpdate
 from paddle_sft.optim.schedules import create_schedule
 from paddle_sft.optim.update import Update
 from paddle_sft.parallel.pipeline import Pipeline

@@ -34,6 +34,7 @@ def identity_of(model: LanguageModel, config: SFTConfig, plan: Plan) -> Identity
     """On the first rank."""
     return {
         "model": model.origin,
+        **({} if model.trained_choice is None else {"trained": model.trained_choice}),
         "optim": config.optim,
         "objective": config.objective or "causal_lm",
         **plan.identity(),

@@ -90,7 +90,7 @@ def test_their_names_set_our_keys(theirs, ours):
     ("settings", "complaint"),
     [
         ({"finetuning_type": "full", "use_peft": True}, "use_peft: disagrees with finetuning_type"),
-        ({"finetuning_type": "freeze"}, "finetuning_type: should be 'lora' or 'full'"),
+        ({"finetuning_type": "oft"}, "finetuning_type: should be 'lora', 'full' or 'freeze'"),
         ({"load_in_4bit": True}, "run `paddle-sft quantize`"),
         ({"wandb_api_key": "abc123"}, "^wandb_api_key: a secret is never a setting[^1]*$"),
     ],

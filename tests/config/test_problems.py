@@ -62,7 +62,7 @@ def test_python_gets_all_problems_too():
 
 @pytest.mark.parametrize(
     "flags",
-    ["--lora maybe --lora_rank 4", "--optim adamw_8bit --lora --lora_learning_rate 1", "--use_wsd x --stable_ratio 1"],
+    ["--lora maybe --lora_rank 4", "--optim lion_8bit --lora --lora_learning_rate 1", "--use_wsd x --stable_ratio 1"],
 )
 def test_what_follows_from_a_bad_value_is_not_a_second_problem(flags):
     assert "\n" not in complaint(*flags.split())
@@ -85,9 +85,6 @@ def test_a_command_gets_a_hint_only_when_it_is_close(refusal):
         ("push_to_hub", "true", "false"),
         ("load_in_4bit", "true", "false"),
         ("quantization_bit", "4", "null"),
-        ("optim", "paged_adamw_8bit", "adamw_torch"),
-        ("finetuning_type", "freeze", "full"),
-        ("freeze_trainable_layers", "2", "null"),
         ("stage", "dpo", "SFT"),
         ("teacher_model_name_or_path", "big", "null"),
         ("export_format", "gguf", "huggingface"),
