@@ -9,12 +9,13 @@ from paddle_sft.inference.kv_cache import KVCache
 from paddle_sft.kernels.cached_attention import attend_cached
 from paddle_sft.kernels.compiled import call
 from paddle_sft.kernels.matmul import few_rows_matmul
+from paddle_sft.kernels.narrow import narrow_matmul, weight_fields
 from paddle_sft.kernels.norm import rms_norm
 from paddle_sft.kernels.rotation import rotate
 from paddle_sft.kernels.swiglu import swiglu
 from paddle_sft.models.modules.layer import DecoderLayer
 from paddle_sft.models.modules.rotary import rotary_angles
-from paddle_sft.models.packed_linear import packed_layers
+from paddle_sft.models.packed_linear import PackedLinear, layer_in, packed_layers
 from paddle_sft.models.parallelize import ParallelDecoder
 from paddle_sft.models.spec import AttentionSpec, LayerSpec, LinearSpec, MLPSpec, ModelSpec, NormSpec, RotarySpec
 from paddle_sft.models.switches import SCALED_ROPE, Implemented, switches_outside
@@ -31,13 +32,15 @@ _IMPLEMENTED: Implemented = {
 
 def can_decode_compiled(model: ParallelDecoder) -> bool:
     """The operators that it is made of must have passed their checks. It runs no hooks, and LoRA is one."""
-    topology, layers, weight = model.topology, model.sublayers(include_self=True), model.parameters()[0]
-    operators = rms_norm, few_rows_matmul, rotate, attend_cached, swiglu
+    topology, layers = model.topology, model.sublayers(include_self=True)
+    hidden = paddle.to_tensor([0.0], "float32", model.parameters()[0].place)
+    operators = rms_norm, few_rows_matmul, narrow_matmul, rotate, attend_cached, swiglu
     return (
         topology.world.size == topology.data.size
         and topology.degrees.sharding_stage < 3
-        and all(operator.form_for(weight) is operator.forms["cpu"] for operator in operators)
-        and not (switches_outside(model.architecture, _IMPLEMENTED) or any(packed_layers(model)))
+        and all(operator.form_for(hidden) is operator.forms["cpu"] for operator in operators)
+        and not switches_outside(model.architecture, _IMPLEMENTED)
+        and not any(layer.scheme.activations for _, layer in packed_layers(model))
         and all(len({norm.epsilon for norm in _norms(spec).values()}) == 1 for spec in set(model.architecture.layers))
         and not any(layer._forward_pre_hooks or layer._forward_post_hooks for layer in layers)
     )
@@ -56,6 +59,7 @@ class CompiledDecoding:
     def __init__(self, model: ParallelDecoder) -> None:
         self._model = model
         self._rotaries = model.architecture.rotaries
+        self._vectors: list[paddle.Tensor] = []
         self._layers = [self._prepared(layer) for layer in model.model.layers.values()]
 
     def _prepared(self, layer: DecoderLayer) -> _Layer:
@@ -64,16 +68,26 @@ class CompiledDecoding:
         assert isinstance(attention, AttentionSpec)
         assert isinstance(mlp, MLPSpec)
         linears = [f"{of.name}.{p.name}" for of in (attention, mlp) for p in of.parts() if isinstance(p, LinearSpec)]
-        names = [f"{name}.{kind}" for name in linears for kind in ("weight", "bias")]
-        names += [f"{name}.weight" for name in _norms(spec)]
-        addresses = [weights[name].data_ptr() if name in weights else 0 for name in names]
-        addresses += [] if attention.qk_norms else [0, 0]
+        fields = []
+        for name in linears:
+            linear = layer_in(layer, name)
+            fields += weight_fields(linear.packed if isinstance(linear, PackedLinear) else linear.weight)
+            fields.append(self._address(weights.get(f"{name}.bias")))
+        fields += [self._address(weights.get(f"{name}.weight")) for name in _norms(spec)]
+        fields += [] if attention.qk_norms else [0, 0]
         sizes = attention.hidden_size, mlp.intermediate_size, attention.heads
         factors = np.array(
             [next(iter(_norms(spec).values())).epsilon, attention.query_scale, spec.residual_scale], np.float64
         )
-        struct = paddle.to_tensor(np.array([*addresses, *sizes, *factors.view(np.int64).tolist()], np.int64))
+        struct = paddle.to_tensor(np.array([*fields, *sizes, *factors.view(np.int64).tolist()], np.int64))
         return _Layer(struct, self._rotaries.index(attention.rotary), attention.window)
+
+    def _address(self, vector: paddle.Tensor | None) -> int:
+        """Of a bias or a norm's weight, which the C code reads in float32."""
+        if vector is None:
+            return 0
+        self._vectors.append(vector if vector.dtype == paddle.float32 else vector.astype("float32"))
+        return int(self._vectors[-1].data_ptr())
 
     def __call__(self, input_ids: paddle.Tensor, cache: KVCache) -> paddle.Tensor:
         """From one new token a row, `[rows]`, to the logits `[rows, vocab_size]`."""

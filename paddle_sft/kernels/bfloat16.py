@@ -88,13 +88,16 @@ def one_dnn() -> OneDnn:
 
 
 def rounded(values: paddle.Tensor) -> paddle.Tensor:
+    if values.dtype == paddle.bfloat16:
+        return values.contiguous()
     call("to_bfloat16", values.contiguous(), result := paddle.empty(values.shape, "bfloat16"), int(values.size))
     return result
 
 
 def _portable(left: paddle.Tensor, right: paddle.Tensor, transpose_left: bool, transpose_right: bool) -> paddle.Tensor:
     """Only what the start-up check compares with."""
-    left, right = (paddle.to_tensor(m.numpy().astype(ml_dtypes.bfloat16).astype("float32")) for m in (left, right))
+    arrays = (matrix.astype("float32").numpy() for matrix in (left, right))
+    left, right = (paddle.to_tensor(array.astype(ml_dtypes.bfloat16).astype("float32")) for array in arrays)
     return paddle.matmul(left, right, transpose_left, transpose_right)
 
 
@@ -119,5 +122,7 @@ bfloat16_matmul = Operator(
     lambda tensor: (tensor(37, 70, trained=False), tensor(70, 45, trained=False), False, False),
     lambda tensor: (tensor(37, 45, trained=False), tensor(70, 45, trained=False), False, True),
     lambda tensor: (tensor(37, 70, trained=False), tensor(37, 45, trained=False), True, False),
+    # A frozen weight is in bfloat16 already.
+    lambda tensor: (tensor(37, 70, trained=False), tensor(70, 45, trained=False).astype("bfloat16"), False, False),
     cpu=_one_dnn,
 )

@@ -6,6 +6,7 @@ from paddle.autograd import PyLayer, PyLayerContext
 
 from paddle_sft.kernels.bfloat16 import bfloat16_matmul
 from paddle_sft.kernels.compiled import call
+from paddle_sft.kernels.narrow import narrow_matmul
 from paddle_sft.kernels.operator import Operator
 
 # Up to here, reading the weights takes the time, and rounding them first would only add to it.
@@ -40,7 +41,10 @@ def multiply(
 ) -> paddle.Tensor:
     """Of two matrices, with no gradient. `in_bfloat16` is for a CPU, where `right` may also be in 16 bits."""
     if left.place.is_cpu_place() and left.dtype == paddle.float32 != right.dtype:
-        right = right.astype("float32")
+        if transpose_left:
+            right = right.astype("float32")
+        elif not (in_bfloat16 and right.dtype == paddle.bfloat16 and left.shape[0] > FEW_ROWS):
+            return narrow_matmul(left, right, transpose_right)
     if not transpose_left and left.shape[0] <= FEW_ROWS:
         return few_rows_matmul(left, right, transpose_right)
     return (bfloat16_matmul if in_bfloat16 else paddle.matmul)(left, right, transpose_left, transpose_right)

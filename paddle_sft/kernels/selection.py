@@ -13,6 +13,7 @@ from paddle_sft.kernels.bfloat16 import bfloat16_matmul, cpu_has_bfloat16
 from paddle_sft.kernels.cached_attention import attend_cached
 from paddle_sft.kernels.convolution import convolve
 from paddle_sft.kernels.matmul import few_rows_matmul
+from paddle_sft.kernels.narrow import narrow_matmul
 from paddle_sft.kernels.norm import rms_norm
 from paddle_sft.kernels.operator import Operator
 from paddle_sft.kernels.rotation import rotate
@@ -32,6 +33,7 @@ OPERATORS = (
     adamw_step,
     adamw_8bit_step,
     few_rows_matmul,
+    narrow_matmul,
     attend_cached,
     convolve,
     *ROUNDING_OPERATORS,

@@ -1,9 +1,7 @@
 """A linear layer whose weight stays packed in memory, and its tensors in a compressed-tensors folder."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
-import numpy as np
 import paddle
 from paddle import nn
 from paddle.autograd import PyLayer, PyLayerContext
@@ -18,43 +16,8 @@ from paddle_sft.formats.integer_weight import (
 )
 from paddle_sft.formats.quantized_config import Quantization, Scheme
 from paddle_sft.formats.tensor_writing import LazyTensor, Tensors
-
-
-@dataclass(frozen=True)
-class _Packed:
-    """The tensors of a packed layer. They are kept outside it, so that no wrapper casts, slices or broadcasts them."""
-
-    inputs: int
-    # int8. At 4 bits, the first half of the inputs is in the low bits and the second in the high ones.
-    codes: paddle.Tensor
-    scales: paddle.Tensor
-    zeros: paddle.Tensor | None
-    input_scale: float | None
-
-    @classmethod
-    def of(cls, weight: IntegerWeight) -> "_Packed":
-        codes = weight.codes
-        if weight.scheme.bits == 4:
-            low, high = np.split(np.pad(codes, [(0, len(codes) % 2), (0, 0)]), 2)
-            codes = low & 15 | high << 4
-        held = (
-            None if a is None else paddle.to_tensor(np.ascontiguousarray(a))
-            for a in (codes, weight.scales, weight.zeros)
-        )
-        return cls(len(weight.codes), next(held), next(held), next(held), weight.input_scale)
-
-    def unpacked(self) -> paddle.Tensor:
-        if len(self.codes) == self.inputs:
-            return self.codes
-        four = paddle.full([], 4, "int8")
-        return paddle.concat([self.codes << four >> four, self.codes >> four])[: self.inputs]
-
-    def as_floats(self, dtype: str | paddle.dtype) -> paddle.Tensor:
-        groups, outputs = self.scales.shape
-        values = self.unpacked().astype("float32").reshape([groups, -1, outputs])
-        if self.zeros is not None:
-            values.subtract_(self.zeros.astype("float32").unsqueeze(1))
-        return values.multiply_(self.scales.unsqueeze(1)).reshape([-1, outputs]).astype(dtype)
+from paddle_sft.kernels.narrow import narrow_matmul
+from paddle_sft.kernels.packed_weight import PackedWeight
 
 
 class PackedLinear(nn.Layer):
@@ -65,45 +28,41 @@ class PackedLinear(nn.Layer):
         self.scheme, self.inputs, self.outputs, self.bias = scheme, inputs, outputs, bias
 
     def set_integers(self, weight: IntegerWeight) -> None:
-        self._packed = _Packed.of(weight)
+        # Its tensors are not the layer's own, so that no wrapper casts, slices or broadcasts them.
+        self.packed = PackedWeight.of(weight.scheme.bits, weight.codes, weight.scales, weight.zeros)
+        self.input_scale = weight.input_scale
 
     def integers(self) -> IntegerWeight:
-        packed = self._packed
-        zeros = None if packed.zeros is None else packed.zeros.numpy()
-        return IntegerWeight(self.scheme, packed.unpacked().numpy(), packed.scales.numpy(), zeros, packed.input_scale)
+        return IntegerWeight(self.scheme, *self.packed.arrays(), self.input_scale)
 
     @property
     def scales(self) -> paddle.Tensor:
         """`[groups, outputs]`."""
-        return self._packed.scales
-
-    @property
-    def input_scale(self) -> float | None:
-        return self._packed.input_scale
+        return self.packed.group_scales()
 
     def float_weight(self, dtype: str | paddle.dtype = "float32") -> paddle.Tensor:
         """`[inputs, outputs]`."""
-        return self._packed.as_floats(dtype)
+        return self.packed.astype(dtype)
 
     def forward(self, hidden: paddle.Tensor) -> paddle.Tensor:
-        """`[tokens, inputs]` to `[tokens, outputs]`. A float copy of the weight exists only during the matmul."""
-        output = _Matmul.apply(hidden, self._packed, self.scheme)
+        """`[tokens, inputs]` to `[tokens, outputs]`."""
+        output = _Matmul.apply(hidden, self)
         return output if self.bias is None else output + self.bias.astype(output.dtype)
 
 
 class _Matmul(PyLayer):
-    """The backward pass unpacks the weight again. It treats the rounding of activations as the identity."""
+    """The backward pass reads the packed weight again. It treats the rounding of activations as the identity."""
 
     @staticmethod
-    def forward(ctx: PyLayerContext, hidden: paddle.Tensor, packed: _Packed, scheme: Scheme) -> paddle.Tensor:
-        ctx.packed, ctx.dtype = packed, hidden.dtype
-        if scheme.activations:
-            hidden = rounded_activations(hidden, packed.input_scale)
-        return paddle.matmul(hidden, packed.as_floats(hidden.dtype))
+    def forward(ctx: PyLayerContext, hidden: paddle.Tensor, layer: PackedLinear) -> paddle.Tensor:
+        ctx.packed, ctx.dtype = layer.packed, hidden.dtype
+        if layer.scheme.activations:
+            hidden = rounded_activations(hidden, layer.input_scale)
+        return narrow_matmul(hidden, layer.packed, False)
 
     @staticmethod
     def backward(ctx: PyLayerContext, grad: paddle.Tensor) -> paddle.Tensor:
-        return paddle.matmul(grad, ctx.packed.as_floats(grad.dtype), transpose_y=True).astype(ctx.dtype)
+        return narrow_matmul(grad, ctx.packed, True).astype(ctx.dtype)
 
 
 def rounded_activations(hidden: paddle.Tensor, static_scale: float | None) -> paddle.Tensor:

@@ -62,10 +62,10 @@ def _lend(block: nn.Layer, visit: ExitStack) -> None:
             visit.callback(held.update, tensors)
             held.update({name: tensor.detach().to(device) for name, tensor in tensors.items()})
         if isinstance(layer, PackedLinear):
-            visit.callback(setattr, layer, "_packed", layer._packed)
+            visit.callback(setattr, layer, "packed", layer.packed)
             _move_integers(layer, device)
 
 
 def _move_integers(layer: PackedLinear, device: str) -> None:
-    tensors = {name: value for name, value in vars(layer._packed).items() if isinstance(value, paddle.Tensor)}
-    layer._packed = replace(layer._packed, **{name: tensor.to(device) for name, tensor in tensors.items()})
+    tensors = {name: value for name, value in vars(layer.packed).items() if isinstance(value, paddle.Tensor)}
+    layer.packed = replace(layer.packed, **{name: tensor.to(device) for name, tensor in tensors.items()})

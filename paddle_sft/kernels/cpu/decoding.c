@@ -3,7 +3,8 @@
 
 /* A bias may be NULL. */
 typedef struct {
-    const float *weight, *bias;
+    Weight weight;
+    const float *bias;
 } Linear;
 
 /* In the order of the parts of a `LayerSpec`, the norms last. The norms of the heads may be NULL. */
@@ -15,7 +16,8 @@ typedef struct {
 } Layer;
 
 static int project(const float *x, Linear linear, float *y, count rows, count inputs, count outputs) {
-    int failed = few_rows(x, linear.weight, y, rows, inputs, outputs);
+    int failed = linear.weight.kind == FLOAT32 ? few_rows(x, linear.weight.values, y, rows, inputs, outputs)
+                                               : narrow_product(x, &linear.weight, y, rows, inputs, outputs, 0);
     for (count row = 0; linear.bias && row < rows; row++)
         for (count i = 0; i < outputs; i++) y[row * outputs + i] += linear.bias[i];
     return failed;

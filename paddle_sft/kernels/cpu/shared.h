@@ -11,12 +11,23 @@ void cblas_sgemm(int layout, int op_a, int op_b, int m, int n, int k, float alph
                  const float *b, int ldb, float beta, float *c, int ldc);
 enum { ROW_MAJOR = 101, AS_IS = 111, TRANSPOSED = 112 };
 
+enum { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4 };
+
+/* Only integers have scales, each for `group` inputs. Their zeros may be NULL. */
+typedef struct {
+    const void *values;
+    const float *scales;
+    const int8_t *zeros;
+    count kind, group;
+} Weight;
+
 /* What `decode_layer` is made of. The first three may write over their first argument. */
 void rms_norm(const float *x, const float *weight, float *y, float *inverse_rms, count rows, count width, double eps);
 void swiglu(const float *gate, const float *up, float *y, count n);
 void rotate(const float *x, const float *cosines, const float *sines, float *y, count tokens, count heads, count half,
             double scale, double sign);
 int few_rows(const float *x, const float *w, float *y, count rows, count inputs, count outputs);
+int narrow_product(const float *x, const Weight *w, float *y, count rows, count inputs, count outputs, count transposed);
 void cached_attention(const float *q, const float *k, const float *v, float *y, float *keys, float *values,
                       float *scores, const count *seen, count rows, count heads, count kv_heads, count columns,
                       count dim, count filled);
