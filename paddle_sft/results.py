@@ -63,6 +63,8 @@ class PerplexityResult(_Scored):
 class MergeResult(TypedDict):
     output_dir: str
     base: str
+    # "float", or "quantized" if the adapter was added to rounded weights.
+    base_weights: str
     merged_layers: int
 
 
@@ -85,7 +87,17 @@ class BudgetResult(TypedDict, total=False):
     attempts: list[dict[str, float]]
 
 
-class QuantizationResult(BudgetResult):
+class GainResult(TypedDict, total=False):
+    """Present if the model has an adapter. The losses are on the same rows, and the first two on float weights."""
+
+    loss_base: float
+    loss_tuned: float
+    loss_quantized: float
+    # The share of the tuning's fall in loss that the quantized model still has. None if the loss did not fall.
+    gain_kept: float | None
+
+
+class QuantizationResult(BudgetResult, GainResult):
     """A run that trained first also has the metrics of `train`, such as `global_step` and `train_loss`."""
 
     format_version: int

@@ -32,6 +32,8 @@ Identity = JsonObject
 # These follow the number of ranks. Only their product matters, and that is part of the identity.
 _BATCH_KEYS = {"per_device_train_batch_size", "gradient_accumulation_steps", "per_device_eval_batch_size"}
 _OTHER_KEYS_THAT_MATTER = {"bf16", "fp16", "fp16_opt_level", "average_tokens_across_devices"}
+# An identity has these parts only where a run asked for them.
+_UNLESS_NAMED: Identity = {"trained": None, "load_in_4bit": False, "load_in_8bit": False}
 _CHANGES = {
     "data": "other rows, tokens or packs",
     "model": "another model",
@@ -150,9 +152,8 @@ class Start:
         else:
             name, other_way = "output_dir", "choose another folder, or set overwrite_output_dir"
             other_way += " and resume_from_checkpoint false" * (not may_start_anew)
-        # A run that chose no weights has no such part.
-        for part, value in {**identity, "trained": identity.get("trained")}.items():
-            if (stored := self.record["identity"].get(part)) == value:
+        for part, value in (_UNLESS_NAMED | identity).items():
+            if (stored := (_UNLESS_NAMED | self.record["identity"]).get(part)) == value:
                 continue
             if part == "data" and self._may_be_masked_otherwise():
                 logger.warning(

@@ -61,7 +61,8 @@ def _answers_text(result: JsonObject) -> str:
 
 
 def _merge_text(result: MergeResult) -> str:
-    return "merged {merged_layers} adapted layers into {base}, and saved it in {output_dir}".format(**result)
+    text = "merged {merged_layers} adapted layers into {base} ({base_weights} weights), and saved it in {output_dir}"
+    return text.format(**result)
 
 
 def _recipes_text(result: JsonObject) -> str:

@@ -19,6 +19,7 @@ _TRAINING = {
     *("load_best_model_at_end", "early_stopping_patience", "early_stopping_threshold", "neftune"),
     *("neftune_noise_alpha", "lora_plus_scale", "lora_modules_to_save", *FreezeKeys.model_fields),
 }
+_ROUNDING = {"load_in_4bit", "load_in_8bit"}
 _SAVING = {"save_dtype", "save_format"}
 _DECODING = {"max_new_tokens", "num_samples", "do_sample", "temperature", "top_k", "top_p", "typical_p"}
 _DECODING |= {"repetition_penalty", "skip_special_tokens", "tools"}
@@ -30,11 +31,11 @@ _UNUSED = {
     "eval": {"prompt", *_SCORING_ONLY, *_WINDOWS},
     "ppl": {*_SCORING_ONLY, *_DASHBOARDS, *_ANSWERING, *SamplingKeys.model_fields},
     "generate": {*_SCORING_ONLY, *_DASHBOARDS, *_WINDOWS, *_ANSWERING} - {"eval_with_do_generation"},
-    "quantize": {"show", *_TRAINING, *_DASHBOARDS, *_ANSWERING, *SamplingKeys.model_fields},
+    "quantize": {"show", *_ROUNDING, *_TRAINING, *_DASHBOARDS, *_ANSWERING, *SamplingKeys.model_fields},
     "merge": {
         *(_SCORING_ONLY - _SAVING),
         *(_DASHBOARDS | _WINDOWS | _ANSWERING | _DECODING),
-        *("prompt", *DataKeys.model_fields, *OrderKeys.model_fields, *EvaluationKeys.model_fields),
+        *("prompt", *_ROUNDING, *DataKeys.model_fields, *OrderKeys.model_fields, *EvaluationKeys.model_fields),
         *(*RowKeys.model_fields, *MaskKeys.model_fields, *LengthKeys.model_fields),
     }
     - {"max_length", "load_states_in_eval_from_model_path"},
@@ -59,6 +60,8 @@ def unused_keys(command: str, config: SFTConfig) -> dict[str, str]:
         unused = unused | (_QUANTIZING - _REQUESTS.keys()) if config.do_train else _UNUSED["eval"] - _REQUESTS.keys()
     if command != "doctor":
         unused = unused | {"self_test"}
+    if command != "merge":
+        unused = unused | {"merge_base"}
     reasons = dict.fromkeys(unused, f"this run of `{command}` does not use it")
     if command in ("train", "eval") and not (config.eval_with_do_generation or config.eval_task or config.do_predict):
         reasons = dict.fromkeys(_DECODING, "nothing is generated without eval_with_do_generation") | reasons

@@ -9,6 +9,8 @@ from paddle_sft.config.training_keys import ADAPTER_SCHEDULE_KEYS
 
 # They describe a new adapter. One that is loaded brings its own.
 ADAPTER_KEYS = ("lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules", "rslora")
+# Of `load_in_4bit`: the inputs that share a scale and a zero point.
+GROUP_SIZE = 32
 
 
 class LoraKeys(Keys):
@@ -24,10 +26,16 @@ class LoraKeys(Keys):
     rslora: bool | None = key(None, "scale by alpha / sqrt(rank), which keeps high ranks learning")
     lora_plus_scale: float = key(1.0, "LoRA+: the B matrices learn at this multiple of learning_rate", gt=0)
     lora_only: bool = key(False, "under optim lomo or adalomo, freeze the base; otherwise it is trained by that rule")
+    load_in_4bit: bool = key(False, "QLoRA: round the model's linear layers to 4 bits as it loads; tables stay float")
+    load_in_8bit: bool = key(False, "the same with 8 bits, which loses next to nothing")
     new_special_tokens: list[str] = key([], "tokens to add to the tokenizer and the embedding, and to train")
     train_unseen_tokens: bool = key(True, "with LoRA, also train the template's tokens that the model never learned")
     neftune: bool | None = key(None, "add noise to the embeddings in training; unset: if neftune_noise_alpha is set")
     neftune_noise_alpha: float | None = key(None, "the size of that noise; unset: 5", gt=0)
+
+    @property
+    def load_bits(self) -> int | None:
+        return 4 if self.load_in_4bit else 8 if self.load_in_8bit else None
 
     @property
     def neftune_alpha(self) -> float:
@@ -55,6 +63,8 @@ class LoraKeys(Keys):
 
     @model_validator(mode="after")
     def _lora_keys_agree(self) -> "LoraKeys":
+        if self.load_in_4bit and self.load_in_8bit:
+            raise Clash("load_in_8bit", "cannot be true together with load_in_4bit; keep one")
         for name in (*ADAPTER_KEYS, *ADAPTER_SCHEDULE_KEYS, "lora_modules_to_save", "lora_plus_scale", "lora_only"):
             is_given = getattr(self, name) not in (type(self).model_fields[name].default, False)
             if is_given and self.lora is None and not self._continues_an_adapter():

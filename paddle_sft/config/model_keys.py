@@ -27,6 +27,9 @@ class ModelKeys(Keys):
         None, "precision of the saved weights; unset: the precision they were trained in"
     )
     save_format: Literal["huggingface", "paddlenlp"] = key("huggingface", "the layout of the final or merged model")
+    merge_base: Literal["float", "quantized"] = key(
+        "float", "what `merge` adds a QLoRA adapter to: the float weights, or the rounded ones that it was trained on"
+    )
     max_tokens_per_pass: int | None = key(
         None,
         "slice batches into passes of this many tokens, with the same result; "

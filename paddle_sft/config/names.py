@@ -125,6 +125,7 @@ _OFF, _ONE = (False,), (1, -1)
 _NO_SHIFT = "needs biases in the norms, which the exported Hugging Face models do not have; use smooth"
 NO_FP8 = "fp8 is not built, since only integer models load here; use a8w8, which has the same size"
 NO_CACHE = "an 8-bit KV cache is not built, since vLLM takes no int8 cache from these files; use a8w8"
+NO_DOUBLE_QUANTIZATION = "scales are not quantized in their turn; remove the key"
 NO_OFFLOAD = "offloading is not supported; use recompute, sharding or optim adalomo"
 
 # The reason and the nearest thing that we have -> the keys, with their accepted values.
@@ -181,10 +182,7 @@ _REFUSED: dict[str, dict[str, tuple[object, ...]]] = {
     "the chat template alone writes a row's special tokens; remove the key, and see new_special_tokens": dict.fromkeys(
         ["add_special_tokens", "append_concat_token"], _OFF
     ),
-    "quantizing while loading is not built yet; run `paddle-sft quantize`, and train with lora on its result": {
-        **dict.fromkeys(["weight_double_quant", "load_in_8bit", "load_in_4bit"], _OFF),
-        **dict.fromkeys(["weight_quantize_algo", "quantization_bit"], ()),
-    },
+    NO_DOUBLE_QUANTIZATION: {"weight_double_quant": _OFF},
     "is not supported; use tensor_parallel_degree, pipeline_parallel_degree or sharding": {
         **dict.fromkeys(["sequence_parallel", "use_expert_parallel", "enable_auto_parallel", "force_reshard_pp"], _OFF),
         **dict.fromkeys(["sep_parallel_degree", "context_parallel_degree", "virtual_pp_degree"], _ONE),

@@ -47,6 +47,14 @@ class IntegerWeight:
         return tensors
 
 
+class WeightSource(Protocol):
+    """It gives a quantized layer's weight whole, whether that is stored or rounded just then."""
+
+    def read(self, name: str, index: tuple[slice, ...] | None = None) -> np.ndarray: ...
+
+    def integers(self, layer: str, scheme: Scheme, inputs: int) -> IntegerWeight: ...
+
+
 def read_integers(files: TensorSource, layer: str, scheme: Scheme, inputs: int) -> IntegerWeight:
     def read(tensor: str) -> np.ndarray:
         return files.read(f"{layer}.{tensor}")

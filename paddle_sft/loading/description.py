@@ -12,6 +12,7 @@ from paddle_sft.config.settings import SettingError, SFTConfig
 from paddle_sft.data.tokenizer import Tokenizer
 from paddle_sft.data.tokenizer_sources import can_read
 from paddle_sft.errors import InputError
+from paddle_sft.loading.rounded_base import SCHEMES
 from paddle_sft.loading.source import ModelSource
 from paddle_sft.loading.tokenizer_files import tokenizer_folder
 from paddle_sft.models.families import read_architecture
@@ -97,7 +98,8 @@ def model_source(config: SFTConfig, settle: Literal["always", "for_adapter", "ne
         named = [tokenizer.encode(text)[-1] for text in config.new_special_tokens]
         adapter = adapter.with_tokens([*named, *new_tokens], architecture)
     parts = base_architecture, architecture, tokenizer, adapter, stored, new_tokens
-    return ModelSource(base, *parts, config.seed, trains_base(config), frozen_weights(config, architecture))
+    source = ModelSource(base, *parts, config.seed, trains_base(config), frozen_weights(config, architecture))
+    return source.rounded(SCHEMES[bits], f"load_in_{bits}bit") if (bits := config.load_bits) else source
 
 
 def check_trainable(config: SFTConfig, architecture: ModelSpec, has_adapter: bool) -> None:
@@ -109,6 +111,8 @@ def check_trainable(config: SFTConfig, architecture: ModelSpec, has_adapter: boo
                 "save_format", "an adapter is always in peft's format; give the key to `paddle-sft merge`"
             )
         check_paddlenlp_computes(architecture)
+    if config.load_bits and not has_adapter:
+        raise SettingError(f"load_in_{config.load_bits}bit", "makes weights that cannot be trained; set lora: true")
     if architecture.quantization and not has_adapter:
         raise SettingError(
             "model_name_or_path", "is quantized, so its weights cannot be trained; set lora, or use the float model"

@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 # They take effect as the model loads.
 _LOADING_KEYS: tuple[str, ...] = ("lora", "lora_path", *ADAPTER_KEYS, "lora_plus_scale", "new_special_tokens", "train_unseen_tokens")
-_LOADING_KEYS += ("lora_modules_to_save", *FreezeKeys.model_fields)
+_LOADING_KEYS += ("lora_modules_to_save", "load_in_4bit", "load_in_8bit", *FreezeKeys.model_fields)
 _BEST = "load_states_in_eval_from_model_path"
 _DEVICE_KEYS = ("device", "bf16", "fp16", "cache_dir", "download_hub")
 _SAME_CONFIG = "takes effect as the model loads; give load_model the same SFTConfig"
@@ -53,6 +53,7 @@ def load_model(
 def _load(config: SFTConfig) -> tuple[LanguageModel, Tokenizer]:
     source = model_source(config, settle="always")
     topology = join_ranks(config)
+    _log_rounding(source)
     if config.do_train and config.train_unseen_tokens and not source.trains_base:
         source = _with_unseen_tokens(source)
     dtype = compute_dtype(config)
@@ -73,6 +74,16 @@ def _load(config: SFTConfig) -> tuple[LanguageModel, Tokenizer]:
         model.adapter.set_rate_of_b(config.lora_plus_scale)
         logger.info(f"LoRA trains {model.adapter.spec.trained_values(source.architecture):,} values")
     return model, source.tokenizer
+
+
+def _log_rounding(source: ModelSource) -> None:
+    trained_on = source.stored and source.stored.base_rounding
+    if source.rounding:
+        logger.info("rounding the linear layers to %d bits as they load", source.rounding.bits)
+    if trained_on and trained_on != source.rounding:
+        now = f"{source.rounding.bits}-bit" if source.rounding else "float"
+        message = "the adapter was trained on a %d-bit base, and is used on a %s one; set load_in_%dbit for the former"
+        logger.warning(message, trained_on.bits, now, trained_on.bits)
 
 
 @cache

@@ -94,7 +94,7 @@ class LanguageModel(ParallelDecoder):
         """`source` adds an adapter or tokens to what the folder holds."""
         topology = topology or Topology()
         architecture = settled_spec(name_or_path)
-        check_splits(architecture, topology.degrees)
+        check_splits(source.architecture if source and source.rounding else architecture, topology.degrees)
         files = open_model(name_or_path, architecture)
         folder = files.folder
         # Shapes only: memory is then given to just the parts that this rank keeps.
@@ -102,7 +102,7 @@ class LanguageModel(ParallelDecoder):
             model = cls(source.architecture if source else architecture, topology)
             if source and source.adapter:
                 with _default_dtype(adapter_dtype or dtype):
-                    model.adapter = Adapter(model, source.adapter, source.base, source.trains_base)
+                    model.adapter = Adapter(model, source.adapter, source.base, source.trains_base, source.rounding)
                 model.has_dropout |= source.adapter.dropout > 0
         for name, parameter in model.named_parameters():
             if source and name in source.frozen:

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,10 @@ import numpy as np
 
 from paddle_sft.config.hub import DESCRIPTION_FILES, model_folder, read_json_object
 from paddle_sft.data.tokenizer import Tokenizer
-from paddle_sft.formats.integer_weight import read_integers
+from paddle_sft.formats.integer_weight import IntegerWeight
+from paddle_sft.formats.quantized_config import Scheme
 from paddle_sft.formats.tensor_writing import LazyTensor, Tensors
+from paddle_sft.loading.rounded_base import rounded, with_rounded_layers
 from paddle_sft.models.model_files import ModelFiles
 from paddle_sft.models.shapes import EMBEDDING, HEAD, LAYER_EMBEDDING, constant_names, linear_schemes, weight_shapes
 from paddle_sft.models.spec import ModelSpec
@@ -37,6 +39,13 @@ class ModelSource:
     trains_base: bool = False
     # The weights that the settings freeze, in a run without an adapter.
     frozen: frozenset[str] = frozenset()
+    # How the base's float weights are quantized as they are read.
+    rounding: Scheme | None = None
+
+    def rounded(self, scheme: Scheme, key: str) -> "ModelSource":
+        """`key` is the setting that asks for it."""
+        whole = self.adapter.whole if self.adapter else {}
+        return replace(self, architecture=with_rounded_layers(self.architecture, scheme, whole, key), rounding=scheme)
 
     def trains(self, name: str) -> bool:
         """Whether a run that trains changes this parameter, of the base or of the adapter."""
@@ -88,6 +97,11 @@ class SourceWeights:
             return self._base_files.read(name, index)
         return array if index is None else array[index]
 
+    def integers(self, layer: str, scheme: Scheme, inputs: int) -> IntegerWeight:
+        if self._source.rounding:
+            return rounded(layer, scheme, self.read)
+        return self._base_files.integers(layer, scheme, inputs)
+
     def merged(self, dtype: str) -> Tensors:
         """The weights of a plain model that computes the same."""
         adapter, schemes = self._source.adapter, linear_schemes(self._source.architecture)
@@ -95,7 +109,7 @@ class SourceWeights:
         def read(name: str, inputs: int) -> np.ndarray:
             module = name.removesuffix(".weight")
             if module in schemes:
-                weight = read_integers(self._base_files, module, schemes[module], inputs).floats().T
+                weight = self.integers(module, schemes[module], inputs).floats().T
             else:
                 weight = self.read(name).astype(np.float32)
             if adapter and module in adapter.updates:

@@ -11,7 +11,9 @@ import numpy as np
 from paddle_sft.config.hub import DESCRIPTION_FILES, WEIGHT_FILES, model_folder
 from paddle_sft.errors import InputError, RunError
 from paddle_sft.formats.file_layout import Naming
+from paddle_sft.formats.integer_weight import IntegerWeight, read_integers
 from paddle_sft.formats.model_folder import carried_files, write_model
+from paddle_sft.formats.quantized_config import Scheme
 from paddle_sft.formats.scaled_weights import FloatFiles, Index
 from paddle_sft.formats.tensor_files import TensorFiles
 from paddle_sft.formats.tensor_writing import LazyTensor, Tensors, Written
@@ -100,6 +102,9 @@ class ModelFiles:
 
     def read(self, name: str, index: Index | None = None) -> np.ndarray:
         return self._places[name].read(self._files, index)
+
+    def integers(self, layer: str, scheme: Scheme, inputs: int) -> IntegerWeight:
+        return read_integers(self, layer, scheme, inputs)
 
 
 def _as_floats(files: TensorFiles, architecture: ModelSpec) -> FloatFiles:

@@ -9,8 +9,7 @@ from paddle.autograd import PyLayer, PyLayerContext
 from paddle_sft.errors import InputError
 from paddle_sft.formats.integer_weight import (
     IntegerWeight,
-    TensorSource,
-    read_integers,
+    WeightSource,
     stored_integer_type,
     stored_shapes,
 )
@@ -103,9 +102,9 @@ def make_room_for_integers(model: nn.Layer, quantization: Quantization) -> None:
             replace_with_packed(model, name, scheme)
 
 
-def load_packed(model: nn.Layer, files: TensorSource) -> None:
+def load_packed(model: nn.Layer, files: WeightSource) -> None:
     for name, layer in packed_layers(model):
-        layer.set_integers(read_integers(files, name, layer.scheme, layer.inputs))
+        layer.set_integers(files.integers(name, layer.scheme, layer.inputs))
 
 
 def packed_tensors(model: nn.Layer, dtype: str) -> Tensors:

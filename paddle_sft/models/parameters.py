@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 import paddle
 
+from paddle_sft.formats.integer_weight import WeightSource
 from paddle_sft.formats.tensor_writing import LazyTensor, Tensors
 from paddle_sft.models.packed_linear import load_packed, packed_tensors
 from paddle_sft.models.parallelize import ParallelDecoder
@@ -110,7 +111,7 @@ def stored_parameters(model: ParallelDecoder) -> dict[str, StoredParameter]:
     return stored
 
 
-def load_weights(model: ParallelDecoder, files: Readable) -> None:
+def load_weights(model: ParallelDecoder, files: WeightSource) -> None:
     for stored in stored_parameters(model).values():
         stored.load(files)
     load_packed(model, files)

@@ -15,6 +15,7 @@ from paddle.nn.layer.layers import HookRemoveHelper
 from paddle_sft.config.hub import ADAPTER_CONFIG
 from paddle_sft.config.settings import SettingError
 from paddle_sft.errors import InputError
+from paddle_sft.formats.quantized_config import Scheme
 from paddle_sft.formats.tensor_writing import Written
 from paddle_sft.models.modules.basic import ZEROS
 from paddle_sft.models.packed_linear import layer_in
@@ -59,10 +60,18 @@ class TokenRows(nn.Layer):
 class Adapter:
     """`model.adapter`. It freezes the model that it is attached to, and is saved and loaded in place of its weights."""
 
-    def __init__(self, model: ParallelDecoder, spec: AdapterSpec, base: str, trains_base: bool) -> None:
+    def __init__(
+        self,
+        model: ParallelDecoder,
+        spec: AdapterSpec,
+        base: str,
+        trains_base: bool,
+        base_rounding: Scheme | None = None,
+    ) -> None:
         # That of its own weights, which on a 16-bit base can be float32.
         self.dtype = paddle.get_default_dtype()
         self.spec, self.base, self.trains_base, self._model = spec, base, trains_base, model
+        self.base_rounding = base_rounding
         self._hooks: list[HookRemoveHelper] = []
         shapes = linear_shapes(model.architecture)
         self._linears = {name: layer for name, layer in model.named_sublayers() if name in spec.updates}
@@ -156,7 +165,7 @@ class Adapter:
         constants = {name: held.pop(name) for name in sorted(constant_names(model.architecture) & held.keys())}
         world = model.topology.world
         tensors = {**whole_tensors(held, world, dtype), **whole_tensors(constants, world, "float32")}
-        return write_adapter(folder, spec, model.architecture, self.base, tensors)
+        return write_adapter(folder, spec, model.architecture, self.base, tensors, self.base_rounding)
 
     def _in_same_stacks(self) -> list[str]:
         """peft holds a layer's experts together, so they are all saved if one is."""

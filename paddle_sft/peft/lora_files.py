@@ -15,6 +15,7 @@ from safetensors import safe_open
 from paddle_sft.config.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, TORCH_ADAPTER_WEIGHTS
 from paddle_sft.errors import InputError
 from paddle_sft.formats.file_layout import FileLayout, Naming
+from paddle_sft.formats.quantized_config import Scheme
 from paddle_sft.formats.scaled_weights import FloatFiles, Index
 from paddle_sft.formats.tensor_files import TensorFiles
 from paddle_sft.models.config_fields import read_config_json
@@ -34,6 +35,8 @@ VERSION_KEY = "paddle_sft_format_version"
 PARTS_KEY = "paddle_sft_parts."
 # The dropout that the config cannot have.
 DROPOUT_KEY = "paddle_sft_lora_dropout"
+# How the float base was quantized as it loaded for training.
+ROUNDING_KEY = "paddle_sft_base_quantization"
 PREFIX = "base_model.model."
 _WRAPPERS = re.compile(r"(\.token_adapter)?\.base_layer|\.modules_to_save")
 # Which layers are adapted is read from the tensors. The others do not change what a saved adapter computes.
@@ -68,6 +71,14 @@ class _Fields(BaseModel):
     ensure_weight_tying: bool = False
 
 
+class Rounding(BaseModel):
+    """The JSON under `ROUNDING_KEY`."""
+
+    bits: Literal[4, 8]
+    group_size: PositiveInt | None
+    symmetric: bool
+
+
 @dataclass(frozen=True)
 class StoredAdapter:
     spec: AdapterSpec
@@ -76,6 +87,7 @@ class StoredAdapter:
     files: TensorFiles
     # By our name of a tensor.
     readers: dict[str, Callable[[Index | None], np.ndarray]]
+    base_rounding: Scheme | None = None
 
     def read(self, name: str, index: Index | None = None) -> np.ndarray:
         return self.readers[name](index).astype(np.float32)
@@ -107,7 +119,16 @@ def read_adapter(folder: Path, base: ModelSpec, with_notes: WithNotes | None = N
     _check_tensors(folder, shapes, spec.shapes(architecture))
     if not spec.updates:
         raise InputError(f"{folder / ADAPTER_WEIGHTS}: holds no LoRA matrices; save the adapter again")
-    return StoredAdapter(spec, architecture, files, found.readers)
+    return StoredAdapter(spec, architecture, files, found.readers, _base_rounding(folder, header))
+
+
+def _base_rounding(folder: Path, header: Mapping[str, str]) -> Scheme | None:
+    try:
+        return Scheme(**dict(Rounding.model_validate_json(header[ROUNDING_KEY]))) if ROUNDING_KEY in header else None
+    except ValidationError:
+        raise InputError(
+            f"{folder / ADAPTER_WEIGHTS}: {ROUNDING_KEY} in its header is damaged; copy it again"
+        ) from None
 
 
 class _Contents:

@@ -10,25 +10,34 @@ from typing import Any
 from paddle_sft.config.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from paddle_sft.files import write_json
 from paddle_sft.formats.file_layout import Naming
+from paddle_sft.formats.quantized_config import Scheme
 from paddle_sft.formats.tensor_writing import Tensors, Written, write_tensors
 from paddle_sft.models.places import in_their_places
 from paddle_sft.models.shapes import EMBEDDING, layer_modules, linear_shapes
 from paddle_sft.models.spec import ModelSpec, TensorSpec
 from paddle_sft.peft.expert_stacks import ExpertStack, expert_stacks, mixtures_of, router_names
-from paddle_sft.peft.lora_files import DROPOUT_KEY, PARTS_KEY, PREFIX, VERSION_KEY
+from paddle_sft.peft.lora_files import DROPOUT_KEY, PARTS_KEY, PREFIX, ROUNDING_KEY, VERSION_KEY, Rounding
 from paddle_sft.peft.lora_spec import LORA_A, LORA_B, AdapterSpec, LowRank, short_names
 
 _LAYER = re.compile(r"layers\.\d+\.")
 
 
 def write_adapter(
-    folder: Path | None, spec: AdapterSpec, architecture: ModelSpec, base: str, tensors: Tensors
+    folder: Path | None,
+    spec: AdapterSpec,
+    architecture: ModelSpec,
+    base: str,
+    tensors: Tensors,
+    base_rounding: Scheme | None = None,
 ) -> Written:
     """`folder` is None on the ranks that only send their parts."""
     form = _PeftForm(spec, architecture)
     stored = form.tensors(tensors, is_writer=folder is not None)
+    header = form.header()
+    if base_rounding:
+        header[ROUNDING_KEY] = json.dumps({name: getattr(base_rounding, name) for name in Rounding.model_fields})
     # peft reads no shards.
-    written = write_tensors(folder, Path(ADAPTER_WEIGHTS).stem, stored, form.header(), may_shard=False)
+    written = write_tensors(folder, Path(ADAPTER_WEIGHTS).stem, stored, header, may_shard=False)
     if folder:
         write_json(folder / ADAPTER_CONFIG, form.config(base))
     return written

@@ -9,11 +9,11 @@ from paddle import nn
 
 from paddle_sft.formats.quantized_config import Scheme
 from paddle_sft.models.packed_linear import layer_in
+from paddle_sft.models.wiring import Source
 from paddle_sft.quantization.calibration import Calibration
 from paddle_sft.quantization.recipe import Recipe
 from paddle_sft.quantization.scale_search import ScaleSearch
 from paddle_sft.quantization.sites import Site
-from paddle_sft.quantization.wiring import Source
 
 
 def scale_block(

@@ -2,29 +2,17 @@
 
 import logging
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from paddle_sft.config.quantization_keys import QuantizationKeys
 from paddle_sft.config.settings import SettingError
 from paddle_sft.formats.quantized_config import Scheme
-from paddle_sft.models.shapes import input_modules, linear_shapes, output_modules
-from paddle_sft.models.spec import LayerSpec, LinearSpec, ModelSpec
-from paddle_sft.quantization.wiring import Tap, branches_of, mlp_taps, mlps_of
+from paddle_sft.models.quantizable import Linear, linears_and_float_layers
+from paddle_sft.models.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
 
 _GROUP_SIZES = (128, 64, 32)
-
-
-class Linear(NamedTuple):
-    name: str
-    inputs: int
-    outputs: int
-    # vLLM fuses the layers of one unit, so they must have the same scheme.
-    unit: str
-    is_expert: bool = False
 
 
 @dataclass(frozen=True)
@@ -82,9 +70,7 @@ class LayerPlan:
 def plan_layers(architecture: ModelSpec, keys: QuantizationKeys) -> LayerPlan:
     if architecture.quantization:
         raise SettingError("model_name_or_path", "is already quantized; give the float model")
-    linears, gates = _linears_and_gates(architecture)
-    outside = input_modules(architecture) | output_modules(architecture)
-    always_float = (*gates, *(name for name, part in outside.items() if isinstance(part, LinearSpec)))
+    linears, always_float = linears_and_float_layers(architecture)
     for entry in keys.skip_list_names:
         if not any(entry in name for name in ["lm_head", *always_float, *(linear.name for linear in linears)]):
             raise SettingError(
@@ -136,27 +122,3 @@ def _group_size(keys: QuantizationKeys, linears: list[Linear]) -> int:
         f"{sizes[-1]} does not divide the {unfit[0].inputs} inputs of {unfit[0].name}; "
         f"use a divisor of {common}, or put such layers in skip_list_names",
     )
-
-
-def _linears_and_gates(architecture: ModelSpec) -> tuple[tuple[Linear, ...], tuple[str, ...]]:
-    """A unit is all routed experts of a mixture, or else the layers that share an input."""
-    shapes, linears, gates = linear_shapes(architecture), {}, []
-    for index, layer in enumerate(architecture.layers):
-        prefix = f"model.layers.{index}."
-        for tap, mixture in _taps_of(layer):
-            gates += [prefix + name for name in tap.gates]
-            for name in (prefix + name for name in tap.readers if name not in tap.gates):
-                unit = prefix + (mixture or tap.readers[0])
-                linears[name] = Linear(name, shapes[name].inputs, shapes[name].outputs, unit, mixture is not None)
-    return tuple(linears[name] for name in shapes if name in linears), tuple(gates)
-
-
-def _taps_of(layer: LayerSpec) -> Iterator[tuple[Tap, str | None]]:
-    """Those of a routed expert come with their mixture's name."""
-    for branch in branches_of(layer):
-        if not (mixture := branch.mixture):
-            yield from ((tap, None) for tap in branch.taps)
-            continue
-        yield from ((replace(tap, readers=[]), None) for tap in branch.taps)
-        for path, mlp in mlps_of(mixture).items():
-            yield from ((tap, None if mlp is mixture.shared else mixture.name) for tap in mlp_taps(mlp, path))

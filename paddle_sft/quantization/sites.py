@@ -12,9 +12,9 @@ from paddle_sft.models.modules.mlp import GatedMLP
 from paddle_sft.models.modules.rotary import rotary_angles
 from paddle_sft.models.packed_linear import layer_in
 from paddle_sft.models.spec import ExpertsSpec, MLPSpec
+from paddle_sft.models.wiring import Branch, Source, Tap, branches_of, mlp_taps, mlps_of
 from paddle_sft.quantization.calibration import Calibration
 from paddle_sft.quantization.replay import Replay, Tensors
-from paddle_sft.quantization.wiring import Branch, Source, Tap, branches_of, mlp_taps, mlps_of
 
 # What refinement aims at, under a site's first reader. For a site that ends a branch, it is the residual stream that
 # the branch leaves behind, or the branch's output if a norm follows. For others, the input of its norm, or its own.

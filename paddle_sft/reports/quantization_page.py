@@ -39,6 +39,10 @@ def _tiles(result: QuantizationResult) -> list[tuple[str, str, str]]:
         ("calibration", counted(result["calibration_tokens"], "token"), counted(result["calibration_rows"], "row")),
         ("time", f"{shown(result['quantize_seconds'], 3)} s", ", ".join(result["methods"])),
     ]
+    if "gain_kept" in result:
+        kept = "no gain" if result["gain_kept"] is None else f"{result['gain_kept']:.0%}"
+        base, tuned, quantized = map(shown, (result["loss_base"], result["loss_tuned"], result["loss_quantized"]))
+        tiles.append(("gain kept", kept, f"loss {base} before tuning, {tuned} tuned, {quantized} quantized"))
     if "budget_met" in result:
         verdict = (
             f"{'met' if result['budget_met'] else 'not met'}, with {counted(len(result['raised_layers']), 'layer')}"

@@ -32,12 +32,14 @@ logger = logging.getLogger(__name__)
 
 def identity_of(model: LanguageModel, config: SFTConfig, plan: Plan) -> Identity:
     """On the first rank."""
+    rounding = model.adapter and model.adapter.base_rounding
     return {
         "model": model.origin,
         **({} if model.trained_choice is None else {"trained": model.trained_choice}),
         "optim": config.optim,
         "objective": config.objective or "causal_lm",
         **plan.identity(),
+        **({f"load_in_{rounding.bits}bit": True} if rounding else {}),
     }
 
 

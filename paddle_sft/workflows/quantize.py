@@ -30,7 +30,7 @@ from paddle_sft.quantization.data import QuantizationData, quantization_data
 from paddle_sft.quantization.layer_plan import LayerPlan, plan_layers
 from paddle_sft.quantization.recipe import recipe_of
 from paddle_sft.reports.quantization_page import render_quantization_page
-from paddle_sft.results import BudgetResult, QuantizationResult, QuantizedLayer
+from paddle_sft.results import BudgetResult, GainResult, QuantizationResult, QuantizedLayer
 from paddle_sft.workflows.caller import PROGRAM, Caller, launched_ranks, prepare_and_join, running
 from paddle_sft.workflows.evaluate import Metrics
 from paddle_sft.workflows.train import train
@@ -69,10 +69,12 @@ def _run(given: SFTConfig, caller: Caller) -> QuantizationResult:
         raise SettingError("save_format", "PaddleNLP does not load a quantized model of this kind; remove the key")
     _check_ranks(given)
     check_writable(given)
-    source, recipe = model_source(given), recipe_of(given)
+    # These keys are for the training, if there is one. Calibration starts from the float weights.
+    config = given.replace(load_in_4bit=False, load_in_8bit=False)
+    source, recipe = model_source(config), recipe_of(given)
     architecture, tokenizer = source.architecture, source.tokenizer
     require_perplexity(architecture, given, str(given.model_name_or_path))
-    plan, config = plan_layers(architecture, given), within_context(given, architecture).replace(do_train=False)
+    plan, config = plan_layers(architecture, given), within_context(config, architecture).replace(do_train=False)
     wanted_packs = recipe.step_counts[-1] * config.per_device_train_batch_size * launched_ranks()
 
     def prepare() -> QuantizationData:
@@ -132,7 +134,9 @@ def _quantize(
     described = model_source(config, settle="always")
     source = open_model(described.base, described.base_architecture)
     dtype = config.save_dtype or _float_type(source)
-    float_model, attempts = QuantizationRun(config, tokenizer, data, recipe, topology, dtype).run(plan, folder)
+    run = QuantizationRun(config, tokenizer, data, recipe, topology, dtype)
+    base_loss = run.measure_base().metrics()["loss"] if described.stored else None
+    float_model, attempts = run.run(plan, folder)
     last = attempts[-1]
     notes = [*last.outcome.notes(), *last.plan.notes()]
     for note in notes:
@@ -156,6 +160,7 @@ def _quantize(
         "calibration_tokens": tokens,
         "quantize_seconds": sum(attempt.seconds for attempt in attempts),
         **_budget(config.max_ppl_increase, plan, before["ppl"], attempts),
+        **_gain(base_loss, before["loss"], after["loss"]),
         "notes": notes,
         "layers": _layers(last),
     }
@@ -177,6 +182,13 @@ def _float_type(source: ModelFiles) -> str:
     last_norm = [name for name in source.shapes if name.endswith("norm.weight")][-1]
     name = str(source.read(last_norm).dtype)
     return "float32" if name == "float64" else name
+
+
+def _gain(base: float | None, tuned: float, quantized: float) -> GainResult:
+    if base is None:
+        return {}
+    kept = (base - quantized) / (base - tuned) if tuned < base else None
+    return {"loss_base": base, "loss_tuned": tuned, "loss_quantized": quantized, "gain_kept": kept}
 
 
 def _budget(budget: float | None, asked: LayerPlan, ppl_before: float, attempts: list["Attempt"]) -> BudgetResult:
@@ -211,7 +223,9 @@ def _layers(attempt: "Attempt") -> list[QuantizedLayer]:
 def _write(folder: Path, config: SFTConfig, result: QuantizationResult, data: QuantizationData) -> None:
     write_json(folder / "all_results.json", result)
     training_log = (folder / _TRAINED / "metrics.jsonl").read_text(encoding="utf-8") if config.do_train else ""
-    figures = {name: value for name, value in result.items() if name.startswith(("ppl_", "bytes_", "calibration_"))}
+    figures = {
+        name: value for name, value in result.items() if name.startswith(("ppl_", "bytes_", "calibration_", "gain_"))
+    }
     line = json.dumps({"global_step": result.get("global_step", 0), **figures})
     write_text(folder / "metrics.jsonl", f"{training_log}{line}\n")
     write_run_config(folder, config)

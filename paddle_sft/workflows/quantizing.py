@@ -29,6 +29,7 @@ from paddle_sft.models.packed_linear import packed_layers
 from paddle_sft.parallel.device import compute_dtype, device_kind
 from paddle_sft.parallel.topology import Topology
 from paddle_sft.peft.lora import merge_lora
+from paddle_sft.peft.lora_files import with_vocabulary
 from paddle_sft.quantization.budget import MARGINS, layer_harms, raised_plan
 from paddle_sft.quantization.calibration import Calibration
 from paddle_sft.quantization.data import QuantizationData
@@ -63,6 +64,7 @@ class QuantizationRun:
 
     def run(self, plan: LayerPlan, folder: Path) -> tuple[Measurement, list[Attempt]]:
         """The float model's measurement, and the attempts. The last one's model is in `folder`."""
+        gc.collect()
         before, budget = self._measure(self._float_model(), "float"), self.config.max_ppl_increase
         attempts: list[Attempt] = []
         candidate = folder / ".candidate"
@@ -83,6 +85,15 @@ class QuantizationRun:
             self.topology.world.gather(None)
             self.topology.on_main(lambda: self._publish(candidate, folder))
         return before, attempts
+
+    def measure_base(self) -> Measurement:
+        """Without the adapter. Tokens that came with it get the rows that they had before the tuning."""
+        source = model_source(self.config, settle="always")
+        base, size = source.base_architecture, source.architecture.vocab_size
+        grown = with_vocabulary(base, size) if size > base.vocab_size else base
+        added = source.new_tokens or range(base.vocab_size, size)
+        plain = replace(source, architecture=grown, adapter=None, stored=None, new_tokens=added)
+        return self._measure(self._load(source.base, plain), "base")
 
     def _float_model(self) -> LanguageModel:
         source = model_source(self.config, settle="always")

@@ -91,7 +91,7 @@ def test_their_names_set_our_keys(theirs, ours):
     [
         ({"finetuning_type": "full", "use_peft": True}, "use_peft: disagrees with finetuning_type"),
         ({"finetuning_type": "oft"}, "finetuning_type: should be 'lora', 'full' or 'freeze'"),
-        ({"load_in_4bit": True}, "run `paddle-sft quantize`"),
+        ({"load_in_4bit": True, "quantization_method": "hqq"}, "quantization_method: is not supported"),
         ({"wandb_api_key": "abc123"}, "^wandb_api_key: a secret is never a setting[^1]*$"),
     ],
 )

@@ -83,8 +83,6 @@ def test_a_command_gets_a_hint_only_when_it_is_close(refusal):
     ("name", "asking", "off"),
     [
         ("push_to_hub", "true", "false"),
-        ("load_in_4bit", "true", "false"),
-        ("quantization_bit", "4", "null"),
         ("stage", "dpo", "SFT"),
         ("teacher_model_name_or_path", "big", "null"),
         ("export_format", "gguf", "huggingface"),

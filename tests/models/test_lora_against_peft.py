@@ -24,6 +24,7 @@ OURS = {
     "tokens-tied": ("tied", {"new_special_tokens": NEW_TOKENS}),
     "tokens-untied": ("untied", {"new_special_tokens": NEW_TOKENS}),
     "experts": ("mixtral", {}),
+    "trained-on-4-bits": ("tied", {"load_in_4bit": True}),
     "granite": ("granite", {"new_special_tokens": NEW_TOKENS}),
     "beside-lomo": ("tied", {"optim": "lomo", "learning_rate": 0.1}),
 }

@@ -23,6 +23,7 @@ BESIDE_LOMO = {"optim": "lomo", "lora_learning_rate": 1e-2}
 WIDE = {"lora_rank": 40}
 CASES = {**MODES, **{f"{mode}-lomo": {**MODES[mode], **BESIDE_LOMO} for mode in ("tensor", "data", "stage3")}}
 CASES["stage3-wide"] = {**MODES["stage3"], **WIDE}
+CASES |= {f"{mode}-qlora": {**MODES[mode], "load_in_4bit": True} for mode in ("data", "pipeline")}
 
 
 def train(home, name, **settings):
@@ -44,6 +45,7 @@ def home(tmp_path_factory):
         main(train(home, "alone"))
         == main(train(home, "alone-lomo", **BESIDE_LOMO))
         == main(train(home, "alone-wide", **WIDE))
+        == main(train(home, "alone-qlora", load_in_4bit=True))
         == 0
     )
     launch_jobs(2, home, [[train(home, name, **settings)] for name, settings in CASES.items()])
