@@ -29,7 +29,14 @@ from paddle_sft.peft.freezing import fingerprint_of_choice
 logger = logging.getLogger(__name__)
 
 # They take effect as the model loads.
-_LOADING_KEYS: tuple[str, ...] = ("lora", "lora_path", *ADAPTER_KEYS, "lora_plus_scale", "new_special_tokens", "train_unseen_tokens")
+_LOADING_KEYS: tuple[str, ...] = (
+    "lora",
+    "lora_path",
+    *ADAPTER_KEYS,
+    "lora_plus_scale",
+    "new_special_tokens",
+    "train_unseen_tokens",
+)
 _LOADING_KEYS += ("lora_modules_to_save", "load_in_4bit", "load_in_8bit", *FreezeKeys.model_fields)
 _BEST = "load_states_in_eval_from_model_path"
 _DEVICE_KEYS = ("device", "bf16", "fp16", "cache_dir", "download_hub")
