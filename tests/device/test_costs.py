@@ -9,6 +9,8 @@ import pytest
 from paddle_sft import SFTConfig, SFTTrainer, generate, load_model
 from paddle_sft.datasets.splits import whole_training_set
 from paddle_sft.inference.sampling import Sampler, filtered_logits, filtered_on_device, next_tokens
+from paddle_sft.kernels import adamw_8bit
+from paddle_sft.kernels.adamw import AdamWNumbers
 from paddle_sft.kernels.attention import Bounds, attend
 from paddle_sft.kernels.selection import choose_operators
 from paddle_sft.models.modules import head
@@ -52,6 +54,21 @@ def test_the_estimate_is_near_the_peak(wide, command, tmp_path, way, precision):
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_a_step_waits_for_the_device_twice(llama, precision):
     assert len(waits_of_a_step(llama, gradient_accumulation_steps=3, **PRECISIONS[precision])) == 2
+
+
+@pytest.mark.parametrize("precision", ["bf16-O1", "bf16-O2"])
+def test_8_bit_moments_add_no_wait(llama, precision):
+    assert len(waits_of_a_step(llama, optim="adamw_8bit", **PRECISIONS[precision])) == 2
+
+
+def test_8_bit_moments_are_widened_a_piece_at_a_time(monkeypatch):
+    monkeypatch.setattr(adamw_8bit, "_BLOCKS_AT_ONCE", 16)
+    weight, grad = paddle.zeros([1000, 256]), paddle.ones([1000, 256])
+    moments = [paddle.zeros([1000, width], kind) for width, kind in [(256, "uint8"), (1, "float32")] * 2]
+    with peak_memory() as peak:
+        adamw_8bit.adamw_8bit_step(weight, grad, *moments, AdamWNumbers(0.0, 0.0, 0.5, 1e-8, 1.0), (0.5, 0.5))
+    assert peak[0] < 0.3 * 4 * 1000 * 256
+    assert [np.unique(tensor.numpy()).tolist() for tensor in (weight, *moments)] == [[-0.5], [254], [1], [255], [1]]
 
 
 @pytest.mark.parametrize(("max_grad_norm", "expected"), [(0, 2), (1, 3)])

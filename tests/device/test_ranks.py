@@ -26,10 +26,11 @@ RUNS = {
     "O1": {"bf16": True},
     "O2": {"bf16": True, "fp16_opt_level": "O2"},
     "lora": {"bf16": True, "lora": True},
+    "8bit": {"bf16": True, "fp16_opt_level": "O2", "optim": "adamw_8bit", "freeze_trainable_layers": 1},
     "overflow": {"fp16": True, "scale_loss": 2**40},
     "eval": {"bf16": True, "do_train": False},
 }
-PAIRS = [(mode, run) for mode in MODES for run in RUNS if (mode, run) != ("stage3", "O2")]
+PAIRS = [(mode, run) for mode in MODES for run in RUNS if mode != "stage3" or run not in ("O2", "8bit")]
 
 
 def reporting(measure):
@@ -144,7 +145,8 @@ def one_rank(model, **settings):
 
 @pytest.mark.parametrize(("mode", "run"), [pair for pair in PAIRS if pair[1] != "overflow"])
 def test_two_ranks_in_16_bits_follow_one_in_float32(reports, model, mode, run):
-    expected = one_rank(model, lora=run == "lora", do_train=run != "eval")
+    part = {"freeze_trainable_layers": 1} if run == "8bit" else {}
+    expected = one_rank(model, lora=run == "lora", do_train=run != "eval", **part)
     assert reports(mode, run)[0]["losses"] == pytest.approx(expected, abs=0.02)
     assert "attention" in reports(mode, run)[0]["operators"]
 

@@ -26,6 +26,8 @@ OURS = {
     "experts": ("mixtral", {}),
     "trained-on-4-bits": ("tied", {"load_in_4bit": True}),
     "granite": ("granite", {"new_special_tokens": NEW_TOKENS}),
+    "whole-tied": ("tied", {"lora_modules_to_save": "lm_head,norm,layers.0.mlp", "new_special_tokens": NEW_TOKENS}),
+    "whole-untied": ("untied", {"lora_modules_to_save": "embed_tokens,lm_head,down_proj"}),
     "beside-lomo": ("tied", {"optim": "lomo", "learning_rate": 0.1}),
 }
 THEIRS = {
@@ -114,6 +116,8 @@ OURS_IN_5 = {
     "lomo-constants": ("deepseek_v3", LOMO),
     "lomo-interleaved": ("gpt_oss", LOMO),
     "unfrozen": ("gpt_oss", {"lora_target_modules": "q_proj", "unfrozen": r"sinks|router|experts\.1\.up|model\.norm"}),
+    "whole-experts": ("qwen3_moe", {"lora_modules_to_save": "layers.1.mlp,q_norm"}),
+    "whole-tied": ("gemma3", {"lora_modules_to_save": "lm_head"}),
     "unfrozen-router": ("ernie4_5_moe", {"lora_target_modules": "q_proj", "unfrozen": r"\.gate\."}),
     "mixtral-rslora-dropout": ("mixtral-sharded", {"rslora": True, "lora_dropout": 0.2}),
     "mixtral-half-a-stack": ("mixtral-sharded", {"lora_target_modules": "w1,gate"}),

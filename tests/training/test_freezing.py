@@ -1,6 +1,5 @@
 """Training a part of a model, and whole modules beside an adapter."""
 
-import os
 import re
 
 import numpy as np
@@ -126,7 +125,7 @@ def gradients(model, recompute):
     return found
 
 
-@pytest.mark.parametrize("family", os.environ.get("FAM", "").split() or ["gpt_oss"])
+@pytest.mark.parametrize("family", ["gpt_oss", "opt-like-350m"])
 def test_any_one_module_gets_the_gradient_that_it_has_in_full_tuning(family, tmp_path):
     model, _ = load_model(families.write_family(tmp_path, family))
     model.train()

@@ -58,6 +58,10 @@ class LayerNorm(RMSNorm):
     def forward(self, hidden: paddle.Tensor) -> paddle.Tensor:
         with paddle.amp.auto_cast(enable=False):
             wide, gain, bias = (tensor.astype("float32") for tensor in (hidden, self.gain(), self.bias))
+            if gain.stop_gradient and not wide.stop_gradient and wide.place.is_cpu_place():
+                # Paddle's CPU kernel leaves a frozen gain out of the input's gradient.
+                normed = nn.functional.layer_norm(wide, gain.shape, epsilon=self.epsilon)
+                return (normed * gain + bias).astype(hidden.dtype)
             return nn.functional.layer_norm(wide, gain.shape, gain, bias, self.epsilon).astype(hidden.dtype)
 
 
