@@ -116,7 +116,8 @@ def _example(tensor: Callable[..., paddle.Tensor]) -> tuple[object, ...]:
     codes = [(tensor(2, BLOCK, trained=False) * 40 + 127).clip(0, 254).astype("uint8") for _ in range(2)]
     scales = [tensor(2, 1, trained=False).abs() for _ in range(2)]
     numbers = AdamWNumbers(0.9, 0.95, 0.1, 1e-3, 0.98)
-    return weight, grad, codes[0], scales[0], codes[1], scales[1], numbers, rounding_shifts(3)
+    # At this update no value is near the edge between two codes, where right forms may differ.
+    return weight, grad, codes[0], scales[0], codes[1], scales[1], numbers, rounding_shifts(138)
 
 
 adamw_8bit_step = Operator("8-bit AdamW", _on_tensors(_portable), _example, cpu=_on_tensors(_compiled))

@@ -17,7 +17,7 @@ from paddle_sft.loading.source import ModelSource
 from paddle_sft.loading.tokenizer_files import tokenizer_folder
 from paddle_sft.models.families import read_architecture
 from paddle_sft.models.model_files import fetch_weights, files_decide_tying, tied_as_stored
-from paddle_sft.models.shapes import linear_schemes
+from paddle_sft.models.shapes import linear_schemes, table_names
 from paddle_sft.models.spec import ModelSpec
 from paddle_sft.models.switches import check_paddlenlp_computes
 from paddle_sft.objectives.registry import OBJECTIVES, objective_of, with_notes
@@ -97,8 +97,12 @@ def model_source(config: SFTConfig, settle: Literal["always", "for_adapter", "ne
         adapter = adapter.with_whole(weights_to_save(config, architecture))
         named = [tokenizer.encode(text)[-1] for text in config.new_special_tokens]
         adapter = adapter.with_tokens([*named, *new_tokens], architecture)
+    frozen = frozen_weights(config, architecture)
+    if config.new_special_tokens and new_tokens and frozen.intersection(table_names(architecture)):
+        problem = "could not be learned, since the embedding or the head is frozen; train embed_tokens and lm_head"
+        raise SettingError("new_special_tokens", problem)
     parts = base_architecture, architecture, tokenizer, adapter, stored, new_tokens
-    source = ModelSource(base, *parts, config.seed, trains_base(config), frozen_weights(config, architecture))
+    source = ModelSource(base, *parts, config.seed, trains_base(config), frozen)
     return source.rounded(SCHEMES[bits], f"load_in_{bits}bit") if (bits := config.load_bits) else source
 
 

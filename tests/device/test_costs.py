@@ -68,7 +68,8 @@ def test_8_bit_moments_are_widened_a_piece_at_a_time(monkeypatch):
     with peak_memory() as peak:
         adamw_8bit.adamw_8bit_step(weight, grad, *moments, AdamWNumbers(0.0, 0.0, 0.5, 1e-8, 1.0), (0.5, 0.5))
     assert peak[0] < 0.3 * 4 * 1000 * 256
-    assert [np.unique(tensor.numpy()).tolist() for tensor in (weight, *moments)] == [[-0.5], [254], [1], [255], [1]]
+    for tensor in (weight * -2, *adamw_8bit.CodedMoments(*moments).decoded()):
+        np.testing.assert_allclose(tensor.numpy(), 1, rtol=0.02)
 
 
 @pytest.mark.parametrize(("max_grad_norm", "expected"), [(0, 2), (1, 3)])

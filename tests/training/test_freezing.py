@@ -63,6 +63,7 @@ def test_the_keys_choose_these_weights(base, settings, expected):
         ({"freeze_trainable_modules": "mlp"}, "no effect without freeze_trainable_layers"),
         ({"freeze_trainable_layers": 1, "freeze_trainable_modules": "norm"}, "matches no module of those layers"),
         ({"freeze_trainable_layers": 1, "lora": True}, "is for a run without LoRA"),
+        ({"freeze_trainable_layers": 1, "new_special_tokens": "<a>"}, "new_special_tokens: could not be learned"),
         ({"lora_modules_to_save": "norm"}, "no effect without LoRA"),
         ({"lora_modules_to_save": "head", "lora": True}, "lora_modules_to_save: head matches no module"),
         ({"lora_modules_to_save": "layers", "lora": True}, "leaves LoRA no layer"),
