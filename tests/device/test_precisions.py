@@ -51,7 +51,13 @@ def test_training_follows_float32(llama, way, precision):
 
 @pytest.mark.parametrize(
     ("way", "precision"),
-    [*(("full", name) for name in PRECISIONS), ("lora", "bf16-O1"), ("lora", "fp16-O2"), ("adalomo", "fp16-O2"), ("8bit-part", "bf16-O2")],
+    [
+        *(("full", name) for name in PRECISIONS),
+        ("lora", "bf16-O1"),
+        ("lora", "fp16-O2"),
+        ("adalomo", "fp16-O2"),
+        ("8bit-part", "bf16-O2"),
+    ],
 )
 def test_a_resumed_run_equals_an_unbroken_one(llama, tmp_path, way, precision):
     settings = {"max_steps": 2, "save_steps": 1, "per_device_train_batch_size": 2, **WAYS[way], **PRECISIONS[precision]}

@@ -27,6 +27,7 @@ RUNS = {
     "O2": {"bf16": True, "fp16_opt_level": "O2"},
     "lora": {"bf16": True, "lora": True},
     "8bit": {"bf16": True, "fp16_opt_level": "O2", "optim": "adamw_8bit", "freeze_trainable_layers": 1},
+    "whole": {"bf16": True, "lora": True, "lora_modules_to_save": "norm,layers.1.mlp.up_proj"},
     "overflow": {"fp16": True, "scale_loss": 2**40},
     "eval": {"bf16": True, "do_train": False},
 }
@@ -145,8 +146,8 @@ def one_rank(model, **settings):
 
 @pytest.mark.parametrize(("mode", "run"), [pair for pair in PAIRS if pair[1] != "overflow"])
 def test_two_ranks_in_16_bits_follow_one_in_float32(reports, model, mode, run):
-    part = {"freeze_trainable_layers": 1} if run == "8bit" else {}
-    expected = one_rank(model, lora=run == "lora", do_train=run != "eval", **part)
+    part = {name: RUNS[run][name] for name in ("freeze_trainable_layers", "lora_modules_to_save") if name in RUNS[run]}
+    expected = one_rank(model, lora="lora" in RUNS[run], do_train=run != "eval", **part)
     assert reports(mode, run)[0]["losses"] == pytest.approx(expected, abs=0.02)
     assert "attention" in reports(mode, run)[0]["operators"]
 
