@@ -15,7 +15,7 @@ from paddle_sft.kernels.rotation import rotate
 from paddle_sft.kernels.swiglu import swiglu
 from paddle_sft.models.modules.layer import DecoderLayer
 from paddle_sft.models.modules.rotary import rotary_angles
-from paddle_sft.models.packed_linear import PackedLinear, layer_in, packed_layers
+from paddle_sft.models.packed_linear import PackedLinear, layer_in
 from paddle_sft.models.parallelize import ParallelDecoder
 from paddle_sft.models.spec import AttentionSpec, LayerSpec, LinearSpec, MLPSpec, ModelSpec, NormSpec, RotarySpec
 from paddle_sft.models.switches import SCALED_ROPE, Implemented, switches_outside
@@ -40,7 +40,6 @@ def can_decode_compiled(model: ParallelDecoder) -> bool:
         and topology.degrees.sharding_stage < 3
         and all(operator.form_for(hidden) is operator.forms["cpu"] for operator in operators)
         and not switches_outside(model.architecture, _IMPLEMENTED)
-        and not any(layer.scheme.activations for _, layer in packed_layers(model))
         and all(len({norm.epsilon for norm in _norms(spec).values()}) == 1 for spec in set(model.architecture.layers))
         and not any(layer._forward_pre_hooks or layer._forward_post_hooks for layer in layers)
     )
@@ -68,11 +67,7 @@ class CompiledDecoding:
         assert isinstance(attention, AttentionSpec)
         assert isinstance(mlp, MLPSpec)
         linears = [f"{of.name}.{p.name}" for of in (attention, mlp) for p in of.parts() if isinstance(p, LinearSpec)]
-        fields = []
-        for name in linears:
-            linear = layer_in(layer, name)
-            fields += weight_fields(linear.packed if isinstance(linear, PackedLinear) else linear.weight)
-            fields.append(self._address(weights.get(f"{name}.bias")))
+        fields = [field for name in linears for field in self._linear_fields(layer_in(layer, name))]
         fields += [self._address(weights.get(f"{name}.weight")) for name in _norms(spec)]
         fields += [] if attention.qk_norms else [0, 0]
         sizes = attention.hidden_size, mlp.intermediate_size, attention.heads
@@ -81,6 +76,13 @@ class CompiledDecoding:
         )
         struct = paddle.to_tensor(np.array([*fields, *sizes, *factors.view(np.int64).tolist()], np.int64))
         return _Layer(struct, self._rotaries.index(attention.rotary), attention.window)
+
+    def _linear_fields(self, linear: paddle.nn.Layer) -> list[int]:
+        """The C struct `Linear`."""
+        is_packed = isinstance(linear, PackedLinear)
+        input_scale = (linear.input_scale or -1) if is_packed and linear.scheme.activations else 0
+        weight = weight_fields(linear.packed if is_packed else linear.weight)
+        return [*weight, self._address(linear.bias), int(np.float64(input_scale).view(np.int64))]
 
     def _address(self, vector: paddle.Tensor | None) -> int:
         """Of a bias or a norm's weight, which the C code reads in float32."""

@@ -63,7 +63,7 @@ narrow_matmul = Operator(
     *(
         _example(rows, kind, transposed)
         for kind in ("bfloat16", "float16", 8, 4)
-        for rows, transposed in ((4, False), (50, False), (1, True))
+        for rows, transposed in ((4, False), (100, False), (1, True))
     ),
     cpu=_compiled,
 )

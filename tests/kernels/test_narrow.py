@@ -24,10 +24,9 @@ BUILDS = {"avx2": ({"avx2", "fma", "f16c"}, ["-mavx2", "-mfma", "-mf16c"]), "pla
 
 
 @pytest.fixture(scope="module", params=["portable", "native", *BUILDS])
-def form(request, tmp_path_factory):
+def library(request, tmp_path_factory):
     if request.param not in BUILDS:
-        yield narrow_matmul.portable if request.param == "portable" else narrow_matmul.forms["cpu"]
-        return
+        return None if request.param == "portable" else compiled.library()
     needed, flags = BUILDS[request.param]
     if not needed <= set(compiled.cpu_flags()):
         pytest.skip(f"this CPU cannot run the {request.param} form")
@@ -35,9 +34,13 @@ def form(request, tmp_path_factory):
         patch.setattr(compiled, "_SOURCES", [path for path in compiled._SOURCES if path.stem == "narrow"])
         patch.setattr(compiled, "_FLAGS", ["-O1", "-fPIC", "-fopenmp", *flags])
         patch.setattr(compiled, "user_cache", lambda: tmp_path_factory.mktemp("built"))
-        library = compiled.library.__wrapped__()
-        patch.setattr(compiled, "library", lambda: library)
-        yield narrow_matmul.forms["cpu"]
+        return compiled.library.__wrapped__()
+
+
+@pytest.fixture
+def form(library, monkeypatch):
+    monkeypatch.setattr(compiled, "library", lambda: library)
+    return narrow_matmul.forms["cpu"] if library else narrow_matmul.portable
 
 
 def random_integers(random, scheme, inputs, outputs):
@@ -46,7 +49,8 @@ def random_integers(random, scheme, inputs, outputs):
 
     groups = scheme.groups(inputs)
     scales = random.uniform(0.1, 0.3, (groups, outputs)).astype(np.float32) / scheme.highest
-    return IntegerWeight(scheme, levels(inputs), scales, None if scheme.symmetric else levels(groups))
+    zeros, input_scale = None if scheme.symmetric else levels(groups), 2**-6 if scheme.activations == "static" else None
+    return IntegerWeight(scheme, levels(inputs), scales, zeros, input_scale)
 
 
 def packed_layer(weight):
@@ -72,7 +76,7 @@ def test_products_on_random_shapes(form, kind):
             scheme = Scheme(kind, sizes[-1 if number > 2 else number % 2], symmetric=number % 3 == 0)
             integers = random_integers(random, scheme, inputs, outputs)
             weight, floats = packed_layer(integers).packed, integers.floats()
-        for rows in (1, 4, 13, 50):
+        for rows in (1, 4, 13, 100):
             for transposed, matrix in enumerate((floats, floats.T)):
                 left = random.standard_normal((rows, len(matrix)), np.float32)
                 assert_close(form(paddle.to_tensor(left), weight, bool(transposed)), left.astype(np.float64) @ matrix)
@@ -82,7 +86,7 @@ def test_products_on_random_shapes(form, kind):
 def test_16_bit_values_are_widened_exactly(form, kind):
     values = np.tile(np.array([0, 6e-8, -3e-5, 6.2e-5, 1, -65504, np.inf, -np.inf, np.nan], np.float32), 3)
     weight = paddle.to_tensor(np.pad(values[None], [(0, 3), (0, 0)])).astype(kind)
-    for rows in (1, 50):
+    for rows in (1, 100):
         found = form(paddle.ones([rows, 4]), weight, False).numpy()
         np.testing.assert_array_equal(found[-1], weight.astype("float32").numpy()[0])
 
@@ -117,9 +121,11 @@ def test_compiled_decoding_of_mixed_weights_gives_the_logits_of_a_portable_pass(
     model, _ = load_model(toys.write_model(tmp_path, architectures=None, attention_bias=True))
     random = np.random.default_rng(0)
     kinds = [Scheme(4, 4, symmetric=False), "bfloat16", Scheme(8), Scheme(4), "float16", "float32"]
+    # Only where both passes have the same input to the last bit, since rounding would magnify any difference.
+    kinds = [Scheme(8, activations="static"), Scheme(8, activations="dynamic"), *kinds * 2]
     linears = [(name, layer) for name, layer in model.named_sublayers() if isinstance(layer, paddle.nn.Linear)]
-    for number, (name, layer) in enumerate(linears):
-        if isinstance(kind := kinds[number % len(kinds)], Scheme):
+    for (name, layer), kind in zip(linears, kinds, strict=True):
+        if isinstance(kind, Scheme):
             replace_with_packed(model, name, kind).set_integers(random_integers(random, kind, *layer.weight.shape))
         else:
             layer.weight = paddle.base.framework.EagerParamBase.from_tensor(layer.weight.astype(kind))

@@ -1,10 +1,11 @@
 /* A whole layer for one new token a row. Between separate operators, Python would take longer than they do. */
 #include "shared.h"
 
-/* A bias may be NULL. */
+/* A bias may be NULL. `input_scale` is 0 for float inputs, and negative where each token has its own. */
 typedef struct {
     Weight weight;
     const float *bias;
+    double input_scale;
 } Linear;
 
 /* In the order of the parts of a `LayerSpec`, the norms last. The norms of the heads may be NULL. */
@@ -15,9 +16,31 @@ typedef struct {
     double eps, query_scale, residual_scale;
 } Layer;
 
+/* As `rounded_activations`, for one token. */
+static void round_to_8_bits(const float *x, float *rounded, count n, float scale) {
+    if (scale < 0) {
+        float peak = 0;
+#pragma omp simd reduction(max : peak)
+        for (count i = 0; i < n; i++) peak = fabsf(x[i]) > peak ? fabsf(x[i]) : peak;
+        scale = fmaxf(peak / 127.5f, 1e-30f);
+    }
+    for (count i = 0; i < n; i++) {
+        float level = rintf(x[i] / scale);
+        rounded[i] = (level < -128 ? -128 : level > 127 ? 127 : level) * scale;
+    }
+}
+
 static int project(const float *x, Linear linear, float *y, count rows, count inputs, count outputs) {
+    float *rounded = NULL;
+    if (linear.input_scale) {
+        if (!(rounded = malloc(rows * inputs * sizeof(float)))) return 1;
+        for (count at = 0; at < rows * inputs; at += inputs)
+            round_to_8_bits(x + at, rounded + at, inputs, linear.input_scale);
+        x = rounded;
+    }
     int failed = linear.weight.kind == FLOAT32 ? few_rows(x, linear.weight.values, y, rows, inputs, outputs)
                                                : narrow_product(x, &linear.weight, y, rows, inputs, outputs, 0);
+    free(rounded);
     for (count row = 0; linear.bias && row < rows; row++)
         for (count i = 0; i < outputs; i++) y[row * outputs + i] += linear.bias[i];
     return failed;

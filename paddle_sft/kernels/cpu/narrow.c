@@ -5,7 +5,7 @@
    and the one HALF further on. Scales and zeros are [tiles, groups, TILE]. */
 enum { TILE = 32, HALF = TILE / 2 };
 /* Up to these numbers of rows a weight is widened in registers, and beyond them a panel at a time for MKL. */
-enum { STREAMED_HALVES = 4, STREAMED_INTEGERS = LANES > 4 ? 48 : 4 };
+enum { STREAMED_HALVES = 4, STREAMED_INTEGERS = LANES == 16 ? 96 : LANES == 8 ? 16 : 4 };
 /* How many rows' sums fit in the registers. */
 enum { ROWS = LANES == 16 ? 8 : 4 };
 /* A panel gives up to WIDTH columns of the result, and sums over up to DEPTH. */
@@ -29,7 +29,8 @@ SPECIALISED Floats codes_at(const int8_t *at, int upper, int kind) {
 SPECIALISED void add_input(Floats sums[][2], const float *x, count inputs, const int8_t *codes, int rows, int kind) {
     Floats lower = codes_at(codes, 0, kind), upper = codes_at(codes, 1, kind);
 #pragma GCC unroll 8
-    for (int row = 0; row < rows; row++) sums[row][0] += x[row * inputs] * lower, sums[row][1] += x[row * inputs] * upper;
+    for (int row = 0; row < rows; row++)
+        sums[row][0] += x[row * inputs] * lower, sums[row][1] += x[row * inputs] * upper;
 }
 
 /* One tile for `rows` rows, into y [rows, TILE]. A group's scale and zero are applied to its sum, for which
@@ -47,7 +48,8 @@ SPECIALISED void tile_product(const float *x, const float *x_sums, Weight w, cou
             __builtin_prefetch(w.scales + own + 4 * TILE), __builtin_prefetch(w.scales + own + 4 * TILE + HALF);
             Floats sums[ROWS][2] = {0};
             for (; rows == 1 && k + 4 <= stop; k += 4) {
-                for (count line = 0; line < 4 * step; line += 64) __builtin_prefetch(codes + k * step + line + AHEAD, 0, 2);
+                for (count line = 0; line < 4 * step; line += 64)
+                    __builtin_prefetch(codes + k * step + line + AHEAD, 0, 2);
 #pragma GCC unroll 4
                 for (int i = 0; i < 4; i++) add_input(sums + i, x + k + i, inputs, codes + (k + i) * step, 1, kind);
             }
@@ -61,9 +63,10 @@ SPECIALISED void tile_product(const float *x, const float *x_sums, Weight w, cou
             for (int row = 0; row < rows; row++)
 #pragma GCC unroll 2
                 for (int upper = 0; upper < 2; upper++) {
-                    Floats sum = sums[row][upper];
-                    if (w.zeros) sum -= x_sums[row * groups + group] * as_floats(bytes_at(w.zeros + own + upper * HALF));
-                    *(Floats *)(y + row * TILE + lane + upper * HALF) += sum * *(const Floats *)(w.scales + own + upper * HALF);
+                    Floats sum = sums[row][upper], scales = *(const Floats *)(w.scales + own + upper * HALF);
+                    if (w.zeros)
+                        sum -= x_sums[row * groups + group] * as_floats(bytes_at(w.zeros + own + upper * HALF));
+                    *(Floats *)(y + row * TILE + lane + upper * HALF) += sum * scales;
                 }
         }
 }
@@ -138,8 +141,10 @@ static int stream_halves(const float *x, Weight w, float *y, count rows, count i
         float *own = memset(sums + part * spacing, 0, size * sizeof(float));
         for (count k = gap * part / parts; k < gap * (part + 1) / parts; k++)
             for (count row = 0; row < rows; row++)
-                if (w.kind == FLOAT16) add_halves(x + row * inputs, w.values, own + row * outputs, k, inputs, outputs, FLOAT16);
-                else add_halves(x + row * inputs, w.values, own + row * outputs, k, inputs, outputs, BFLOAT16);
+                if (w.kind == FLOAT16)
+                    add_halves(x + row * inputs, w.values, own + row * outputs, k, inputs, outputs, FLOAT16);
+                else
+                    add_halves(x + row * inputs, w.values, own + row * outputs, k, inputs, outputs, BFLOAT16);
     }
     memcpy(y, sums, size * sizeof(float));
     for (count part = 1; part < parts; part++)
@@ -171,8 +176,10 @@ static int stream_halves_transposed(const float *x, Weight w, float *y, count ro
 #pragma omp parallel for if (inputs * outputs > PARALLEL_FROM)
     for (count n = 0; n < pieces(outputs, STREAMS); n++)
         for (count row = 0; row < rows; row++)
-            if (w.kind == FLOAT16) dot_halves(x + row * inputs, w.values, y + row * outputs, n, inputs, outputs, FLOAT16);
-            else dot_halves(x + row * inputs, w.values, y + row * outputs, n, inputs, outputs, BFLOAT16);
+            if (w.kind == FLOAT16)
+                dot_halves(x + row * inputs, w.values, y + row * outputs, n, inputs, outputs, FLOAT16);
+            else
+                dot_halves(x + row * inputs, w.values, y + row * outputs, n, inputs, outputs, BFLOAT16);
     return 0;
 }
 
@@ -244,8 +251,8 @@ static int by_panels(const float *x, Weight w, float *y, count rows, count input
                 count wide = least(width, outputs - n), deep = least(depth, inputs - k);
                 if (transposed) widen(w, outputs, inputs, (Panel){n, wide, k, deep}, panel, spacing);
                 else widen(w, inputs, outputs, (Panel){k, deep, n, wide}, panel, spacing);
-                cblas_sgemm(ROW_MAJOR, AS_IS, transposed ? TRANSPOSED : AS_IS, rows, wide, deep, 1, x + k, inputs, panel,
-                            spacing, k > 0, y + n, outputs);
+                cblas_sgemm(ROW_MAJOR, AS_IS, transposed ? TRANSPOSED : AS_IS, rows, wide, deep, 1, x + k, inputs,
+                            panel, spacing, k > 0, y + n, outputs);
             }
         free(panel);
     }
@@ -253,7 +260,8 @@ static int by_panels(const float *x, Weight w, float *y, count rows, count input
 }
 
 /* y = x w, where w is [inputs, outputs], or if `transposed` [outputs, inputs]. Gives 1 if memory ran out. */
-int narrow_product(const float *x, const Weight *w, float *y, count rows, count inputs, count outputs, count transposed) {
+int narrow_product(const float *x, const Weight *w, float *y, count rows, count inputs, count outputs,
+                   count transposed) {
     int integers = w->kind == INT4 || w->kind == INT8;
     if (integers && !transposed && rows <= STREAMED_INTEGERS) return stream_integers(x, *w, y, rows, inputs, outputs);
     if (!integers && rows <= STREAMED_HALVES)

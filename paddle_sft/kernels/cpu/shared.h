@@ -27,7 +27,8 @@ void swiglu(const float *gate, const float *up, float *y, count n);
 void rotate(const float *x, const float *cosines, const float *sines, float *y, count tokens, count heads, count half,
             double scale, double sign);
 int few_rows(const float *x, const float *w, float *y, count rows, count inputs, count outputs);
-int narrow_product(const float *x, const Weight *w, float *y, count rows, count inputs, count outputs, count transposed);
+int narrow_product(const float *x, const Weight *w, float *y, count rows, count inputs, count outputs,
+                   count transposed);
 void cached_attention(const float *q, const float *k, const float *v, float *y, float *keys, float *values,
                       float *scores, const count *seen, count rows, count heads, count kv_heads, count columns,
                       count dim, count filled);
