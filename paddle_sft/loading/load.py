@@ -20,7 +20,7 @@ from paddle_sft.loading.precision import use_bfloat16_if_asked
 from paddle_sft.loading.source import ModelSource
 from paddle_sft.loading.untrained_tokens import untrained_among
 from paddle_sft.models.model_files import open_model
-from paddle_sft.models.shapes import parameter_count
+from paddle_sft.models.shapes import parameter_count, weight_shapes
 from paddle_sft.objectives.registry import objective_of
 from paddle_sft.parallel.device import can_multiply, compute_dtype, device_kind
 from paddle_sft.parallel.topology import join_ranks
@@ -67,6 +67,9 @@ def _load(config: SFTConfig) -> tuple[LanguageModel, Tokenizer]:
     log_chosen_operators(device_kind(), dtype)
     trained_dtype = "float32" if config.do_train and config.fp16_opt_level == "O1" else dtype
     is_frozen = source.adapter is not None and not source.trains_base
+    if topology.degrees.sharding_stage == 3 and any(map(source.trains, weight_shapes(source.base_architecture))):
+        # Its slices are the master weights, so what is trained beside an adapter cannot have 16 bits.
+        is_frozen = False
     model = LanguageModel.from_pretrained(
         source.base, dtype if is_frozen else trained_dtype, topology, source, trained_dtype
     )
