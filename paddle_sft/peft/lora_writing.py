@@ -13,7 +13,7 @@ from paddle_sft.formats.file_layout import Naming
 from paddle_sft.formats.quantized_config import Scheme
 from paddle_sft.formats.tensor_writing import Tensors, Written, write_tensors
 from paddle_sft.models.places import in_their_places
-from paddle_sft.models.shapes import EMBEDDING, layer_modules, linear_shapes
+from paddle_sft.models.shapes import EMBEDDING, HEAD, layer_modules, linear_shapes
 from paddle_sft.models.spec import ModelSpec, TensorSpec
 from paddle_sft.peft.expert_stacks import ExpertStack, expert_stacks, mixtures_of, router_names
 from paddle_sft.peft.lora_files import DROPOUT_KEY, PARTS_KEY, PREFIX, ROUNDING_KEY, VERSION_KEY, Rounding
@@ -79,6 +79,9 @@ class _PeftForm:
 
     def tensors(self, tensors: Tensors, is_writer: bool) -> Tensors:
         spec, own = self._spec, dict(in_their_places(tensors, self._architecture, Naming(), self._is_stacked))
+        if self._architecture.tied_embeddings and spec.whole.get(EMBEDDING):
+            # peft wraps the head too, and wants the tied weight under both names.
+            own[HEAD] = own[EMBEDDING]
         wrappers: Counter[str] = Counter(spec.updates.keys())
         joined = {}
         for stack, parts in reversed(self._stacks.items()):
