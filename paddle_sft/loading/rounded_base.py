@@ -10,7 +10,8 @@ from paddle_sft.config.settings import SettingError
 from paddle_sft.errors import InputError
 from paddle_sft.formats.integer_weight import IntegerWeight
 from paddle_sft.formats.quantized_config import Scheme, quantization_json
-from paddle_sft.models.quantizable import linears_and_float_layers
+from paddle_sft.models.model_files import ModelFiles
+from paddle_sft.models.quantizable import input_norms, linears_and_float_layers
 from paddle_sft.models.spec import ModelSpec
 
 SCHEMES = {4: Scheme(4, GROUP_SIZE, symmetric=False), 8: Scheme(8)}
@@ -34,15 +35,28 @@ def with_rounded_layers(architecture: ModelSpec, scheme: Scheme, own_weights: Co
     return architecture.with_quantization(quantization_json(schemes, kept, architecture.layout))
 
 
-def rounded(layer: str, scheme: Scheme, read: Callable[[str], np.ndarray]) -> IntegerWeight:
-    from paddle_sft.kernels.range_search import round_by_search
+class RoundedFiles:
+    """Rounds a layer when it is asked for. The result depends on the base's files alone, and on no adapter."""
 
-    weight = read(f"{layer}.weight")
-    inputs = weight.shape[1]
-    try:
-        codes, scales, zeros = round_by_search(
-            weight, np.ones(inputs), scheme.bits, scheme.groups(inputs), scheme.symmetric
-        )
-    except FloatingPointError as error:
-        raise InputError(f"model_name_or_path: {layer} cannot be quantized, since {error}") from None
-    return IntegerWeight(scheme, codes, scales, None if scheme.symmetric else zeros)
+    def __init__(self, architecture: ModelSpec, files: ModelFiles) -> None:
+        self._files, self._norms = files, input_norms(architecture)
+
+    def integers(self, layer: str, scheme: Scheme, inputs: int) -> IntegerWeight:
+        from paddle_sft.kernels.range_search import round_by_search
+
+        weight, importance = self._files.read(f"{layer}.weight"), self._importance(layer, inputs)
+        try:
+            codes, scales, zeros = round_by_search(weight, importance, scheme.bits, scheme.groups(inputs), scheme.symmetric)
+        except FloatingPointError as error:
+            raise InputError(f"model_name_or_path: {layer} cannot be quantized, since {error}") from None
+        return IntegerWeight(scheme, codes, scales, None if scheme.symmetric else zeros)
+
+    def _importance(self, layer: str, inputs: int) -> np.ndarray:
+        """With no rows to measure on, the gain of the norm before a layer is the best guess at each input's size."""
+        if layer not in self._norms:
+            return np.ones(inputs)
+        source, norm = self._norms[layer]
+        squares = np.square(self._files.read(f"{source.name}.weight").astype(np.float64) + norm.gain_offset)
+        # No input is left out altogether, since a bias or later training may give it a value.
+        squares += 0.01 * np.median(squares) or 1e-12
+        return squares if source.channels is None else squares[source.channels]

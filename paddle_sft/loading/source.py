@@ -14,7 +14,7 @@ from paddle_sft.data.tokenizer import Tokenizer
 from paddle_sft.formats.integer_weight import IntegerWeight
 from paddle_sft.formats.quantized_config import Scheme
 from paddle_sft.formats.tensor_writing import LazyTensor, Tensors
-from paddle_sft.loading.rounded_base import rounded, with_rounded_layers
+from paddle_sft.loading.rounded_base import RoundedFiles, with_rounded_layers
 from paddle_sft.models.model_files import ModelFiles
 from paddle_sft.models.shapes import EMBEDDING, HEAD, LAYER_EMBEDDING, constant_names, linear_schemes, weight_shapes
 from paddle_sft.models.spec import ModelSpec
@@ -72,6 +72,7 @@ class SourceWeights:
 
     def __init__(self, source: ModelSource, base_files: ModelFiles) -> None:
         self._source, self._base_files = source, base_files
+        self._integers = RoundedFiles(source.base_architecture, base_files) if source.rounding else base_files
         self._adapter_shapes = source.adapter.shapes(source.architecture) if source.adapter else {}
         self._stored_shapes = source.stored.spec.shapes(source.stored.architecture) if source.stored else {}
 
@@ -98,9 +99,7 @@ class SourceWeights:
         return array if index is None else array[index]
 
     def integers(self, layer: str, scheme: Scheme, inputs: int) -> IntegerWeight:
-        if self._source.rounding:
-            return rounded(layer, scheme, self.read)
-        return self._base_files.integers(layer, scheme, inputs)
+        return self._integers.integers(layer, scheme, inputs)
 
     def merged(self, dtype: str) -> Tensors:
         """The weights of a plain model that computes the same."""

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from paddle_sft.models.shapes import input_modules, linear_shapes, output_modules
-from paddle_sft.models.spec import LayerSpec, LinearSpec, ModelSpec
-from paddle_sft.models.wiring import Tap, branches_of, mlp_taps, mlps_of
+from paddle_sft.models.shapes import input_modules, layer_modules, linear_shapes, output_modules
+from paddle_sft.models.spec import LayerSpec, LinearSpec, ModelSpec, NormSpec
+from paddle_sft.models.wiring import Source, Tap, branches_of, mlp_taps, mlps_of
 
 
 class Linear(NamedTuple):
@@ -34,6 +34,18 @@ def linears_and_float_layers(architecture: ModelSpec) -> tuple[tuple[Linear, ...
     outside = input_modules(architecture) | output_modules(architecture)
     always_float = (*gates, *(name for name, part in outside.items() if isinstance(part, LinearSpec)))
     return tuple(linears[name] for name in shapes if name in linears), always_float
+
+
+def input_norms(architecture: ModelSpec) -> dict[str, tuple[Source, NormSpec]]:
+    """For each linear layer that reads a norm's output: the way there, under the norm's whole name, and its spec."""
+    modules, found = layer_modules(architecture), {}
+    for index, layer in enumerate(architecture.layers):
+        prefix = f"model.layers.{index}."
+        for tap in (tap for branch in branches_of(layer) for tap in branch.taps):
+            if tap.source and isinstance(norm := modules[prefix + tap.source.name], NormSpec):
+                source = tap.source._replace(name=prefix + tap.source.name)
+                found |= {prefix + name: (source, norm) for name in tap.readers}
+    return found
 
 
 def _taps_of(layer: LayerSpec) -> Iterator[tuple[Tap, str | None]]:

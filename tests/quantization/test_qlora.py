@@ -76,6 +76,19 @@ def test_merge_uses_the_float_base_unless_told_to_use_the_rounded_one(mixtral, c
         np.testing.assert_allclose(logits_of(tmp_path / base), expected, atol=1e-4)
 
 
+def test_the_inputs_that_a_norm_makes_large_are_rounded_best(llama, tmp_path):
+    def errors(folder):
+        plain, rounded = (load_model(folder, load_in_4bit=rounds)[0].model.layers["0"].mlp.up_proj for rounds in (False, True))
+        return np.square(rounded.float_weight().numpy() - plain.weight.numpy()).mean(1)
+
+    model, tokenizer = load_model(llama)
+    gain = model.model.layers["0"].post_attention_layernorm.weight
+    gain.set_value(np.where(np.arange(gain.shape[0]) == 3, 30, 1).astype(np.float32))
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    assert errors(tmp_path)[3] < errors(llama)[3] / 3
+
+
 def test_a_layer_that_the_adapter_holds_whole_stays_float(llama, tmp_path):
     random_adapter(llama, tmp_path, unfrozen=r"1\.mlp\.up_proj", lora_target_modules="q_proj")
     model, _ = load_model(tmp_path, load_in_4bit=True)
