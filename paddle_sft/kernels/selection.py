@@ -20,6 +20,7 @@ from paddle_sft.kernels.rotation import rotate
 from paddle_sft.kernels.rounding import ROUNDING_OPERATORS
 from paddle_sft.kernels.softmax import exponentiate_rows, row_argmax
 from paddle_sft.kernels.swiglu import swiglu
+from paddle_sft.kernels.weight_only import weight_only_matmul
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ OPERATORS = (
     adamw_8bit_step,
     few_rows_matmul,
     narrow_matmul,
+    weight_only_matmul,
     attend_cached,
     convolve,
     *ROUNDING_OPERATORS,
@@ -68,9 +70,9 @@ def try_forms(device: str, dtype: str) -> Iterator[tuple[Operator, str, str | No
     """Each operator with a fast form for the device, in each type that it will get, and why that form is dropped."""
     form = "cpu" if device == "cpu" else "accelerator"
     for operator in (operator for operator in OPERATORS if form in operator.forms):
-        # Under autocast a norm still gets float32. Flash attention never takes it.
-        is_flash = operator is attend and form == "accelerator"
-        for kind in sorted({dtype, "float32"} - ({"float32"} if is_flash else set())):
+        # Under autocast a norm still gets float32. Flash attention and the weight-only matmul never take it.
+        is_16_bit = operator in (attend, weight_only_matmul) and form == "accelerator"
+        for kind in sorted({dtype, "float32"} - ({"float32"} if is_16_bit else set())):
             yield operator, kind, operator.try_form(form, kind)
 
 

@@ -21,6 +21,7 @@ from paddle_sft.loading.source import ModelSource
 from paddle_sft.loading.untrained_tokens import untrained_among
 from paddle_sft.models.model_files import open_model
 from paddle_sft.models.shapes import parameter_count, weight_shapes
+from paddle_sft.models.packed_linear import use_weight_only_operators
 from paddle_sft.objectives.registry import objective_of
 from paddle_sft.parallel.device import can_multiply, compute_dtype, device_kind
 from paddle_sft.parallel.topology import join_ranks
@@ -76,6 +77,7 @@ def _load(config: SFTConfig) -> tuple[LanguageModel, Tokenizer]:
     if not (config.bf16 or config.fp16):
         _recommend_bfloat16(paddle.get_device())
     use_bfloat16_if_asked(model, config)
+    use_weight_only_operators(model, dtype)
     model.loaded_with = {name: getattr(config, name) for name in (*_LOADING_KEYS, _BEST)}
     model.trained_choice = fingerprint_of_choice(config, source.architecture)
     if source.frozen:

@@ -17,6 +17,7 @@ from paddle_sft.formats.quantized_config import Quantization, Scheme
 from paddle_sft.formats.tensor_writing import LazyTensor, Tensors
 from paddle_sft.kernels.narrow import narrow_matmul
 from paddle_sft.kernels.packed_weight import PackedWeight
+from paddle_sft.kernels.weight_only import WeightOnlyWeight, is_approved, weight_only_matmul
 
 
 class PackedLinear(nn.Layer):
@@ -28,7 +29,7 @@ class PackedLinear(nn.Layer):
 
     def set_integers(self, weight: IntegerWeight) -> None:
         # Its tensors are not the layer's own, so that no wrapper casts, slices or broadcasts them.
-        self.packed = PackedWeight.of(weight.scheme.bits, weight.codes, weight.scales, weight.zeros)
+        self.packed: PackedWeight | WeightOnlyWeight = PackedWeight.of(weight.scheme.bits, weight.codes, weight.scales, weight.zeros)
         self.input_scale = weight.input_scale
 
     def integers(self) -> IntegerWeight:
@@ -45,7 +46,11 @@ class PackedLinear(nn.Layer):
 
     def forward(self, hidden: paddle.Tensor) -> paddle.Tensor:
         """`[tokens, inputs]` to `[tokens, outputs]`."""
-        output = _Matmul.apply(hidden, self)
+        packed = self.packed
+        if isinstance(packed, WeightOnlyWeight) and (hidden.dtype == packed.dtype or paddle.is_autocast_enabled()):
+            output = weight_only_matmul(hidden if hidden.dtype == packed.dtype else hidden.astype(packed.dtype), packed)
+        else:
+            output = _Matmul.apply(hidden, self)
         return output if self.bias is None else output + self.bias.astype(output.dtype)
 
 
@@ -73,6 +78,16 @@ def rounded_activations(hidden: paddle.Tensor, static_scale: float | None) -> pa
 
 def packed_layers(model: nn.Layer) -> Iterator[tuple[str, PackedLinear]]:
     return ((name, layer) for name, layer in model.named_sublayers() if isinstance(layer, PackedLinear))
+
+
+def use_weight_only_operators(model: nn.Layer, dtype: str) -> None:
+    """On an accelerator that has passed their check in `dtype`, the layers that fit them get their layout."""
+    for _, layer in packed_layers(model):
+        scheme = layer.scheme
+        fits = not scheme.activations and WeightOnlyWeight.fits(layer.inputs, layer.outputs, scheme.group_size)
+        if fits and is_approved(dtype):
+            codes, scales, zeros = (None if part is None else paddle.to_tensor(part) for part in layer.packed.arrays())
+            layer.packed = WeightOnlyWeight.of(scheme.bits, codes, scales, zeros, dtype)
 
 
 def replace_with_packed(model: nn.Layer, name: str, scheme: Scheme) -> PackedLinear:

@@ -10,7 +10,8 @@ def test_every_check_passes(command):
     outcomes = {check["check"]: check["outcome"] for check in command("doctor", "--self_test")["checks"]}
     assert "failed" not in outcomes.values()
     lora = "LoRA on 1 ranks = one plain pass", "LoRA in bfloat16 = float32"
-    for check in ("fast attention in bfloat16 = portable", "float16 under O2 = float32", "resumed = unbroken", *lora):
+    packed = "fast weight-only matmul in bfloat16 = portable"
+    for check in ("fast attention in bfloat16 = portable", "float16 under O2 = float32", "resumed = unbroken", *lora, packed):
         assert outcomes[check] == "passed"
 
 

@@ -176,6 +176,71 @@ void rms_norm_grad(Context context, In hidden, In weight, In inverse_rms, In out
   values.wide.round_results();
 }
 
+// The weight of weight_only_linear, as `weight_quantize` lays it out for compute capabilities 7.5 to 9.0.
+struct Integers {
+  int64_t bits, inputs, outputs, group_size;
+  const uint8_t* bytes;
+  const float* scales;
+
+  Integers(Values& values, In rows, In weight, MaybeIn bias, In scale, const std::string& kind, int arch, int group)
+      : bits(kind == "int4" ? 4 : 8), inputs(weight.dims()[1]), outputs(weight.dims()[0] * 8 / bits) {
+    require(kind == "int4" || kind == "int8", "weight_only_linear: weight_dtype is int4 or int8");
+    require(arch == 75 || arch == 80 || arch == 86 || arch == 89 || arch == 90, "weight_only_linear: another arch");
+    require(group == -1 || group == 64 || group == 128, "weight_only_linear: group_size is -1, 64 or 128");
+    require(is_half(rows.dtype()) && scale.dtype() == rows.dtype(), "weight_only_linear: rows and scales of one 16-bit type");
+    require(weight.dtype() == DataType::INT8 && !bias, "weight_only_linear: an int8 weight, and here no bias");
+    require(inputs % 64 == 0 && weight.dims()[0] % 16 == 0, "weight_only_linear: whole tiles of 64 inputs and 16 rows");
+    group_size = group > 0 ? group : inputs;
+    require(scale.dims() == (group > 0 ? phi::DDim{inputs / group, outputs} : common::make_ddim({outputs})),
+            "weight_only_linear: scales of [outputs], or of [groups, outputs]");
+    bytes = static_cast<const uint8_t*>(weight.data()), scales = values.of(scale);
+  }
+
+  float at(int64_t input, int64_t output) const {
+    const int64_t count = 16 / bits, within = input % (8 * count);
+    const int64_t tile = (output / count * (inputs / 64) + input / 64) * count + output % count;
+    const int64_t place = tile * 64 + input % 64 - within + within % 8 * count + within / 8;
+    const int code = bits == 8 ? bytes[place] - 128 : (bytes[place / 2] >> place % 2 * 4 & 15) - 8;
+    return code * scales[input / group_size * outputs + output];
+  }
+
+  // Calls `use(the place in the rows, the place in their product, the weight between them)`.
+  template <class Use>
+  void for_each_term(int64_t rows, Use use) const {
+    for (int64_t output = 0; output < outputs; output++) {
+      for (int64_t input = 0; input < inputs; input++) {
+        const float weight = at(input, output);
+        for (int64_t row = 0; row < rows; row++) use(row * inputs + input, row * outputs + output, weight);
+      }
+    }
+  }
+};
+
+void weight_only(Context context, In rows, In weight, MaybeIn bias, In scale, const std::string& kind, int arch,
+                 int group, Out output) {
+  Values values{context};
+  const Integers integers(values, rows, weight, bias, scale, kind, arch, group);
+  const float* given = values.of(rows);
+  float* result = values.zeros(output);
+  integers.for_each_term(rows.numel() / integers.inputs,
+                         [&](int64_t from, int64_t to, float factor) { result[to] += given[from] * factor; });
+  values.wide.round_results();
+}
+
+void weight_only_grad(Context context, In rows, In weight, MaybeIn bias, In scale, In output_grad,
+                      const std::string& kind, int arch, int group, Out rows_grad) {
+  require(group == -1, "weight_only_linear_grad takes only one scale for each output");
+  require(arch == 80 || arch == 86 || arch == 90, "weight_only_linear_grad: another arch");
+  require(output_grad.dtype() == rows.dtype(), "weight_only_linear_grad: the gradient has another type");
+  Values values{context};
+  const Integers integers(values, rows, weight, bias, scale, kind, arch, group);
+  const float* grad = values.of(output_grad);
+  float* result = values.zeros(rows_grad);
+  integers.for_each_term(output_grad.numel() / integers.outputs,
+                         [&](int64_t from, int64_t to, float factor) { result[from] += grad[to] * factor; });
+  values.wide.round_results();
+}
+
 template <class... Arguments>
 void add(const std::string& name, void (*function)(Context, Arguments...), std::vector<DataType> types) {
   for (DataType type : types) {
@@ -199,6 +264,8 @@ void add_fused_kernels() {
   add("flashmask_attention_grad", flashmask_grad, {float16, bfloat16});
   add("fused_rotary_position_embedding", rotary, {float32, float16, bfloat16});
   add("fused_rotary_position_embedding_grad", rotary_grad, {float32, float16, bfloat16});
+  add("weight_only_linear", weight_only, {float16, bfloat16});
+  add("weight_only_linear_grad", weight_only_grad, {float16, bfloat16});
   // As on a GPU, the norm has no float16 kernel.
   add("fused_rms_norm_ext", rms_norm, {float32, bfloat16});
   add("fused_rms_norm_ext_grad", rms_norm_grad, {float32, bfloat16});
