@@ -81,7 +81,9 @@ class WeightOnlyWeight:
             four = paddle.full([], 4, "int8")
             codes = paddle.stack([codes << four >> four, codes >> four], axis=-1)
         split = _split(self.bits, *self.shape)
-        return codes.reshape([split[axis] for axis in _ORDER]).transpose(np.argsort(_ORDER).tolist()).reshape(self.shape)
+        return (
+            codes.reshape([split[axis] for axis in _ORDER]).transpose(np.argsort(_ORDER).tolist()).reshape(self.shape)
+        )
 
 
 def _split(bits: int, inputs: int, outputs: int) -> list[int]:

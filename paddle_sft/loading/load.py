@@ -20,8 +20,8 @@ from paddle_sft.loading.precision import use_bfloat16_if_asked
 from paddle_sft.loading.source import ModelSource
 from paddle_sft.loading.untrained_tokens import untrained_among
 from paddle_sft.models.model_files import open_model
-from paddle_sft.models.shapes import parameter_count, weight_shapes
 from paddle_sft.models.packed_linear import use_weight_only_operators
+from paddle_sft.models.shapes import parameter_count, weight_shapes
 from paddle_sft.objectives.registry import objective_of
 from paddle_sft.parallel.device import can_multiply, compute_dtype, device_kind
 from paddle_sft.parallel.topology import join_ranks

@@ -1,6 +1,6 @@
 """`load_in_4bit` and `load_in_8bit`: the layers that are rounded as they load, and how. No Paddle until one is."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -46,7 +46,9 @@ class RoundedFiles:
 
         weight, importance = self._files.read(f"{layer}.weight"), self._importance(layer, inputs)
         try:
-            codes, scales, zeros = round_by_search(weight, importance, scheme.bits, scheme.groups(inputs), scheme.symmetric)
+            codes, scales, zeros = round_by_search(
+                weight, importance, scheme.bits, scheme.groups(inputs), scheme.symmetric
+            )
         except FloatingPointError as error:
             raise InputError(f"model_name_or_path: {layer} cannot be quantized, since {error}") from None
         return IntegerWeight(scheme, codes, scales, None if scheme.symmetric else zeros)

@@ -29,7 +29,9 @@ class PackedLinear(nn.Layer):
 
     def set_integers(self, weight: IntegerWeight) -> None:
         # Its tensors are not the layer's own, so that no wrapper casts, slices or broadcasts them.
-        self.packed: PackedWeight | WeightOnlyWeight = PackedWeight.of(weight.scheme.bits, weight.codes, weight.scales, weight.zeros)
+        self.packed: PackedWeight | WeightOnlyWeight = PackedWeight.of(
+            weight.scheme.bits, weight.codes, weight.scales, weight.zeros
+        )
         self.input_scale = weight.input_scale
 
     def integers(self) -> IntegerWeight:

@@ -38,7 +38,8 @@ def linears_and_float_layers(architecture: ModelSpec) -> tuple[tuple[Linear, ...
 
 def input_norms(architecture: ModelSpec) -> dict[str, tuple[Source, NormSpec]]:
     """For each linear layer that reads a norm's output: the way there, under the norm's whole name, and its spec."""
-    modules, found = layer_modules(architecture), {}
+    modules = layer_modules(architecture)
+    found: dict[str, tuple[Source, NormSpec]] = {}
     for index, layer in enumerate(architecture.layers):
         prefix = f"model.layers.{index}."
         for tap in (tap for branch in branches_of(layer) for tap in branch.taps):

@@ -11,7 +11,13 @@ def test_every_check_passes(command):
     assert "failed" not in outcomes.values()
     lora = "LoRA on 1 ranks = one plain pass", "LoRA in bfloat16 = float32"
     packed = "fast weight-only matmul in bfloat16 = portable"
-    for check in ("fast attention in bfloat16 = portable", "float16 under O2 = float32", "resumed = unbroken", *lora, packed):
+    for check in (
+        "fast attention in bfloat16 = portable",
+        "float16 under O2 = float32",
+        "resumed = unbroken",
+        *lora,
+        packed,
+    ):
         assert outcomes[check] == "passed"
 
 

@@ -78,7 +78,9 @@ def test_merge_uses_the_float_base_unless_told_to_use_the_rounded_one(mixtral, c
 
 def test_the_inputs_that_a_norm_makes_large_are_rounded_best(llama, tmp_path):
     def errors(folder):
-        plain, rounded = (load_model(folder, load_in_4bit=rounds)[0].model.layers["0"].mlp.up_proj for rounds in (False, True))
+        plain, rounded = (
+            load_model(folder, load_in_4bit=rounds)[0].model.layers["0"].mlp.up_proj for rounds in (False, True)
+        )
         return np.square(rounded.float_weight().numpy() - plain.weight.numpy()).mean(1)
 
     model, tokenizer = load_model(llama)
