@@ -22,6 +22,8 @@ from paddle_sft.loading.untrained_tokens import untrained_among
 from paddle_sft.models.model_files import open_model
 from paddle_sft.models.packed_linear import use_weight_only_operators
 from paddle_sft.models.shapes import parameter_count, weight_shapes
+
+from paddle_sft.models.storage import Which
 from paddle_sft.objectives.registry import objective_of
 from paddle_sft.parallel.device import can_multiply, compute_dtype, device_kind
 from paddle_sft.parallel.topology import join_ranks
@@ -51,6 +53,7 @@ def load_model(
 
     Settings come from `config`, from keywords such as `device="cpu"`, `lora=True` or `lora_path=...`, or both. On a GPU
     with `bf16` or `fp16`, weights have 16 bits, but for those that are trained under `fp16_opt_level="O1"`.
+    On a CPU with `bf16`, the matrices and tables that are not trained keep the type of their files.
     Under a launch each rank gets its own part, so pass the config that the trainer will get.
     """
     config = config_from(config, {**settings, "model_name_or_path": model_name_or_path})
@@ -72,7 +75,7 @@ def _load(config: SFTConfig) -> tuple[LanguageModel, Tokenizer]:
         # Its slices are the master weights, so what is trained beside an adapter cannot have 16 bits.
         is_frozen = False
     model = LanguageModel.from_pretrained(
-        source.base, dtype if is_frozen else trained_dtype, topology, source, trained_dtype
+        source.base, dtype if is_frozen else trained_dtype, topology, source, trained_dtype, _kept_as_stored(config, source)
     )
     if not (config.bf16 or config.fp16):
         _recommend_bfloat16(paddle.get_device())
@@ -96,6 +99,12 @@ def _log_rounding(source: ModelSource) -> None:
         now = f"{source.rounding.bits}-bit" if source.rounding else "float"
         message = "the adapter was trained on a %d-bit base, and is used on a %s one; set load_in_%dbit for the former"
         logger.warning(message, trained_on.bits, now, trained_on.bits)
+
+def _kept_as_stored(config: SFTConfig, source: ModelSource) -> Which | None:
+    """Widening is exact, so a quantized model, which is chosen for its size, needs no key."""
+    if device_kind() != "cpu" or not (config.bf16 or source.architecture.quantization):
+        return None
+    return "frozen" if config.do_train else "all"
 
 
 @cache

@@ -29,6 +29,7 @@ from paddle_sft.models.parallelize import ParallelDecoder
 from paddle_sft.models.parameters import count_not_finite, dtype_name, load_weights, whole_weights
 from paddle_sft.models.spec import ModelSpec
 from paddle_sft.models.splitting import check_splits
+from paddle_sft.models.storage import Which, hold_as_stored, return_freed_memory
 from paddle_sft.parallel.sharding import SlicedModel
 from paddle_sft.parallel.topology import Topology
 from paddle_sft.peft.lora import Adapter
@@ -90,8 +91,12 @@ class LanguageModel(ParallelDecoder):
         topology: Topology | None = None,
         source: ModelSource | None = None,
         adapter_dtype: str | None = None,
+        as_stored: Which | None = None,
     ) -> "LanguageModel":
-        """`source` adds an adapter or tokens to what the folder holds."""
+        """`source` adds an adapter or tokens to what the folder holds.
+
+        `as_stored` is for a CPU: the matrices and tables that stay in 16 bits, if the files have them so.
+        """
         topology = topology or Topology()
         architecture = settled_spec(name_or_path)
         check_splits(source.architecture if source and source.rounding else architecture, topology.degrees)
@@ -108,6 +113,9 @@ class LanguageModel(ParallelDecoder):
             if source and name in source.frozen:
                 parameter.stop_gradient = True
         set_matmuls(model)
+        weights = SourceWeights(source, files) if source else files
+        if as_stored:
+            hold_as_stored(model, weights.stored_type, as_stored)
         if topology.degrees.sharding_stage == 3:
             # Past Layer's own setter, which would make the wrapper a child of the model that it wraps.
             object.__setattr__(model, "sliced", SlicedModel(model, topology))
@@ -121,7 +129,8 @@ class LanguageModel(ParallelDecoder):
         )
         model.source_folders = source.folders() if source else [folder]
         model.origin, model.folder_form = fingerprint_of(folder), files.form
-        load_weights(model, SourceWeights(source, files) if source else files)
+        load_weights(model, weights)
+        return_freed_memory()
         model.eval()
         return model
 
@@ -161,7 +170,7 @@ class LanguageModel(ParallelDecoder):
         layout: str = "huggingface",
     ) -> Written:
         """Into an empty folder, which is None on all ranks but the first."""
-        dtype = dtype or (self.adapter.dtype if self.adapter else dtype_name(self.parameters()[0]))
+        dtype = dtype or (self.adapter.dtype if self.adapter else str(self.activation_dtype).removeprefix("paddle."))
         if count_not_finite(self, dtype) > self.not_finite_before_training:
             raise RunError(
                 f"some weights are not finite in {dtype}, so they were not saved; "

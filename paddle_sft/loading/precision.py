@@ -1,4 +1,4 @@
-"""Which matmul a model uses. With `bf16` on a CPU, tensors stay float32 and only the large matmuls are rounded."""
+"""Which matmul a model uses. With `bf16` on a CPU, activations stay float32 and only the large matmuls are rounded."""
 
 import logging
 from functools import cache, partial
@@ -31,7 +31,7 @@ def use_bfloat16_if_asked(model: nn.Layer, config: SFTConfig) -> None:
 @cache
 def _has_bfloat16_matmul() -> bool:
     if problem := why_no_bfloat16_on_cpu():
-        logger.warning("bf16: %s; computing in float32", problem)
+        logger.warning("bf16: %s; computing in float32, from frozen weights as their files have them", problem)
     else:
-        logger.info("bf16: matmuls run in bfloat16 through oneDNN; weights and activations stay float32")
+        logger.info("bf16: matmuls run in bfloat16 through oneDNN; trained weights and activations stay float32")
     return not problem

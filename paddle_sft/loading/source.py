@@ -16,7 +16,7 @@ from paddle_sft.formats.quantized_config import Scheme
 from paddle_sft.formats.tensor_writing import LazyTensor, Tensors
 from paddle_sft.loading.rounded_base import RoundedFiles, with_rounded_layers
 from paddle_sft.models.model_files import ModelFiles
-from paddle_sft.models.shapes import EMBEDDING, HEAD, LAYER_EMBEDDING, constant_names, linear_schemes, weight_shapes
+from paddle_sft.models.shapes import EMBEDDING, HEAD, LAYER_EMBEDDING, TABLE_VALUES_AT_ONCE, constant_names, linear_schemes, weight_shapes
 from paddle_sft.models.spec import ModelSpec
 from paddle_sft.peft.lora_files import StoredAdapter
 from paddle_sft.peft.lora_spec import LORA_A, LORA_B, TOKEN_ROWS, AdapterSpec, rows_name
@@ -75,6 +75,7 @@ class SourceWeights:
         self._integers = RoundedFiles(source.base_architecture, base_files) if source.rounding else base_files
         self._adapter_shapes = source.adapter.shapes(source.architecture) if source.adapter else {}
         self._stored_shapes = source.stored.spec.shapes(source.stored.architecture) if source.stored else {}
+        self._means: dict[str, np.ndarray] = {}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._base_files, name)
@@ -84,10 +85,11 @@ class SourceWeights:
         if (name in (EMBEDDING, HEAD) and (source.new_tokens or self._changes_tables())) or (
             name == LAYER_EMBEDDING and source.architecture.vocab_size > source.base_architecture.vocab_size
         ):
-            array = self._table(name)
-        elif name.endswith(TOKEN_ROWS) and source.adapter:
+            rows, columns = index or (slice(None), slice(None))
+            return self._table_rows(name, range(source.architecture.vocab_size)[rows])[:, columns]
+        if name.endswith(TOKEN_ROWS) and source.adapter:
             table = name.replace(TOKEN_ROWS, ".weight")
-            array = self._table(table)[source.adapter.token_rows[table]]
+            array = np.concatenate([self._table_rows(table, range(n, n + 1)) for n in source.adapter.token_rows[table]])
         elif source.stored and name in self._stored_shapes:
             array = source.stored.read(name)
         elif name in source.architecture.extra_weights.keys() - source.base_architecture.extra_weights.keys():
@@ -100,6 +102,10 @@ class SourceWeights:
 
     def integers(self, layer: str, scheme: Scheme, inputs: int) -> IntegerWeight:
         return self._integers.integers(layer, scheme, inputs)
+
+    def stored_type(self, name: str) -> str | None:
+        """None for what the adapter brings."""
+        return None if name in self._stored_shapes else self._base_files.stored_type(self._in_base(name))
 
     def merged(self, dtype: str) -> Tensors:
         """The weights of a plain model that computes the same."""
@@ -125,23 +131,42 @@ class SourceWeights:
         stored = self._source.stored
         return bool(stored and (stored.spec.token_rows or {EMBEDDING, HEAD} & set(stored.spec.whole)))
 
-    def _table(self, name: str) -> np.ndarray:
+    def _table_rows(self, name: str, rows: range) -> np.ndarray:
         source, stored = self._source, self._source.stored
-        if stored and name in stored.spec.whole:
-            known = stored.read(name)
-        else:
-            known = self._base_files.read(
-                EMBEDDING if name == HEAD and source.base_architecture.tied_embeddings else name
-            )
-        size = source.architecture.vocab_size
-        table = np.empty((size, known.shape[1]), np.float32)
-        table[: len(known)] = known[:size]
-        # A token with the mean row gets the mean logit, so the model's other predictions hardly move.
-        in_use = min(len(known), source.new_tokens.start or size)
-        table[len(known) :] = table[list(source.new_tokens)] = table[:in_use].mean(0, dtype=np.float64)
+        block = np.empty((len(rows), self._known_shape(name)[1]), np.float32)
+        known = range(self._known_shape(name)[0])[rows.start : rows.stop]
+        if known:
+            block[: len(known)] = self._known_rows(name, known)
+        tokens = np.array(rows)
+        if (is_new := (tokens >= rows.start + len(known)) | np.isin(tokens, source.new_tokens)).any():
+            block[is_new] = self._mean_row(name)
         if stored and name in stored.spec.token_rows:
-            table[stored.spec.token_rows[name]] = stored.read(rows_name(name))
-        return table
+            own = np.array(stored.spec.token_rows[name])
+            if (is_here := np.isin(own, tokens)).any():
+                block[own[is_here] - rows.start] = stored.read(rows_name(name))[is_here]
+        return block
+
+    def _in_base(self, table: str) -> str:
+        return EMBEDDING if table == HEAD and self._source.base_architecture.tied_embeddings else table
+
+    def _known_shape(self, table: str) -> tuple[int, ...]:
+        return self._stored_shapes.get(table) or self._base_files.shapes[self._in_base(table)]
+
+    def _known_rows(self, table: str, rows: range) -> np.ndarray:
+        index = slice(rows.start, rows.stop), slice(None)
+        if self._source.stored and table in self._stored_shapes:
+            return self._source.stored.read(table, index)
+        return self._base_files.read(self._in_base(table), index)
+
+    def _mean_row(self, table: str) -> np.ndarray:
+        """A token with it gets the mean logit, so the model's other predictions hardly move."""
+        if table not in self._means:
+            (known, width), source = self._known_shape(table), self._source
+            in_use = range(min(known, source.new_tokens.start or source.architecture.vocab_size))
+            step = math.ceil(TABLE_VALUES_AT_ONCE / width)
+            blocks = (self._known_rows(table, in_use[first : first + step]) for first in in_use[::step])
+            self._means[table] = sum(block.sum(0, dtype=np.float64) for block in blocks) / np.float64(len(in_use))
+        return self._means[table]
 
     def _untrained(self, name: str) -> np.ndarray:
         """As peft starts them. Drawn whole, so that the ranks' parts are those of one process."""

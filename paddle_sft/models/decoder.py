@@ -13,7 +13,7 @@ from paddlenlp.transformers import PretrainedConfig, PretrainedModel
 from paddle_sft.errors import InputError
 from paddle_sft.models.gemma4_spec import Gemma4LayerSpec
 from paddle_sft.models.layouts import Layout
-from paddle_sft.models.modules.basic import ZEROS, add_part
+from paddle_sft.models.modules.basic import ZEROS, Embedding, add_part
 from paddle_sft.models.modules.gemma4 import Gemma4Layer
 from paddle_sft.models.modules.head import Head
 from paddle_sft.models.modules.layer import DecoderLayer, Memo
@@ -21,6 +21,7 @@ from paddle_sft.models.modules.rotary import rotary_angles
 from paddle_sft.models.packed_linear import make_room_for_integers
 from paddle_sft.models.shapes import EMBEDDING, input_modules, input_tables, output_modules
 from paddle_sft.models.spec import Carried, LayerSpec, ModelSpec
+from paddle_sft.parallel.device import device_kind
 
 _LAYERS: dict[type, type[DecoderLayer]] = {LayerSpec: DecoderLayer, Gemma4LayerSpec: Gemma4Layer}
 CarriedTensors = dict[Carried, paddle.Tensor]
@@ -64,7 +65,7 @@ class Decoder(PretrainedModel):
         self.model = body = nn.Layer()
         tables = input_tables(architecture)
         for name, table in tables.items():
-            body.add_sublayer(name.split(".")[1], nn.Embedding(*table, weight_attr=ZEROS))
+            body.add_sublayer(name.split(".")[1], Embedding(*table))
         for part in input_modules(architecture).values():
             add_part(body, part)
         for name, shape in architecture.extra_weights.items():
@@ -74,7 +75,7 @@ class Decoder(PretrainedModel):
         for part in output_modules(architecture).values():
             add_part(body, part)
         head = (
-            body.embed_tokens if architecture.tied_embeddings else nn.Embedding(*tables[EMBEDDING], weight_attr=ZEROS)
+            body.embed_tokens if architecture.tied_embeddings else Embedding(*tables[EMBEDDING])
         )
         self.lm_head = Head(head.weight, architecture.logit_cap)
         if architecture.quantization:
@@ -179,6 +180,11 @@ class Decoder(PretrainedModel):
             return self.lm_head(hidden)
         losses, predictions = self.lm_head(hidden, targets)
         return Scores(losses, predictions, routing)
+
+    @property
+    def activation_dtype(self) -> paddle.dtype:
+        """Without autocast. On a CPU, the weights' types have no bearing on it."""
+        return paddle.float32 if device_kind() == "cpu" else self.parameters()[0].dtype
 
     @property
     def tied_weight(self) -> paddle.Tensor | None:

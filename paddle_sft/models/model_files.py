@@ -106,6 +106,10 @@ class ModelFiles:
     def integers(self, layer: str, scheme: Scheme, inputs: int) -> IntegerWeight:
         return read_integers(self, layer, scheme, inputs)
 
+    def stored_type(self, name: str) -> str | None:
+        """None for a tensor that is scaled as it is read, or that the files do not have."""
+        return self._files.own_type(self._places[name].name) if name in self._places else None
+
 
 def _as_floats(files: TensorFiles, architecture: ModelSpec) -> FloatFiles:
     if architecture.layout.has_paddle_form and in_paddles_layout(files, architecture.hidden_size):

@@ -163,7 +163,7 @@ class ParallelDecoder(Decoder):
         stage, received = self.topology.pipeline, None
         if not stage.is_first:
             shape = [len(input_ids), sum(self._widths(self._received))]
-            received = stage.receive(shape, self.parameters()[0].dtype, stage.rank - 1)
+            received = stage.receive(shape, self.activation_dtype, stage.rank - 1)
         output = self.run_stage(received, input_ids, layout, outputs_at, targets)
         if stage.is_last:
             results = [output] if targets is None else list(output[:2])

@@ -1,5 +1,6 @@
 """How a rank's parameters correspond to the tensors of a Hugging Face weight file."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -14,11 +15,12 @@ from paddle_sft.formats.integer_weight import WeightSource
 from paddle_sft.formats.tensor_writing import LazyTensor, Tensors
 from paddle_sft.models.packed_linear import load_packed, packed_tensors
 from paddle_sft.models.parallelize import ParallelDecoder
-from paddle_sft.models.shapes import TABLES, constant_names
+from paddle_sft.models.shapes import TABLE_VALUES_AT_ONCE, TABLES, constant_names
 from paddle_sft.parallel.group import Group
 from paddle_sft.parallel.part import sum_of_squares
 from paddle_sft.parallel.placement import Held, Index, Placement, collect, holders_of
 from paddle_sft.parallel.sharding import flat_range, held_values
+from paddle_sft.parallel.transfer import memory_of
 
 
 class Readable(Protocol):
@@ -80,7 +82,11 @@ class StoredParameter:
 
     def load(self, files: Readable) -> None:
         in_file = _InFile(self.name, self.placement.whole_shape)
-        _assign(held_values(self.parameter), self.placement.cut(partial(in_file.read, files)))
+        read, held = partial(in_file.read, files), held_values(self.parameter)
+        if not held.place.is_cpu_place():
+            return _assign(held, self.placement.cut(read))
+        rows_at_once = math.ceil(TABLE_VALUES_AT_ONCE / in_file.shape[1]) if self.name in TABLES else None
+        self.placement.fill(memory_of(held), read, rows_at_once)
 
 
 def load_state(held: Held, state: StoredState) -> None:

@@ -11,6 +11,8 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 POSITIONS, LAYER_EMBEDDING = "model.embed_positions.weight", "model.embed_tokens_per_layer.weight"
 # Their rows are looked up. Paddle holds them as the files do, and every other matrix transposed.
 TABLES = EMBEDDING, HEAD, POSITIONS, LAYER_EMBEDDING
+# A table is read in blocks of rows of about this size.
+TABLE_VALUES_AT_ONCE = 2**24
 # The most that a loss holds at a time: 256 MiB of float32 on a CPU. Each chunk reads the whole head and adds to its
 # gradient, which would hold an accelerator up, so there it is 1 GiB.
 LOGITS_PER_CHUNK, LOGITS_PER_ACCELERATOR_CHUNK = 2**26, 2**28

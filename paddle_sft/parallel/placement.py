@@ -11,6 +11,7 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 
+from paddle_sft.arrays import copy_into
 from paddle_sft.parallel.group import Group
 from paddle_sft.parallel.transfer import to_device, to_host
 
@@ -63,6 +64,16 @@ class Placement:
             block = F.pad(block.astype("float32"), padding)
         offset = first - rows.start * row_size
         return block if self.flat is None else block.flatten()[offset : offset + stop - first].clone()
+
+    def fill(self, part: np.ndarray, read: Callable[[Index], np.ndarray], rows_at_once: int | None = None) -> None:
+        """As `cut`, but straight into the flattened `part`. Its padding is left as it is."""
+        for box in self.boxes():
+            values = part[box.start : box.start + math.prod(box.shape)].reshape(box.shape)
+            for within, (rows, *others) in box.pieces:
+                step = rows_at_once or rows.stop - rows.start
+                for first in range(rows.start, rows.stop, step):
+                    block = read((slice(first, min(first + step, rows.stop)), *others))
+                    copy_into(values[within][first - rows.start :][:step], block)
 
     def boxes(self) -> Iterator[Box]:
         """Together they hold each real value of the part once."""

@@ -57,6 +57,16 @@ def _as_multiplied(tensor: paddle.Tensor) -> paddle.Tensor:
     return tensor.astype(paddle.get_autocast_dtype()) if paddle.is_autocast_enabled() else tensor
 
 
+class _EmbeddingShare(VocabParallelEmbedding):
+    def forward(self, ids: paddle.Tensor) -> paddle.Tensor:
+        if self.weight.dtype == paddle.float32 or not ids.place.is_cpu_place():
+            return super().forward(ids)
+        # fleet's lookup has no CPU kernel for bfloat16.
+        places = (own := ids - self.vocab_start_index).clip(0, self.weight.shape[0] - 1)
+        rows = nn.functional.embedding(places, self.weight).astype("float32")
+        return mp_ops._mp_allreduce(rows * (places == own).astype("float32").unsqueeze(-1), group=self.model_parallel_group)
+
+
 @dataclass(frozen=True)
 class Vocabulary:
     """This rank's share of the tokens. Shares are equally wide, so the last may end in padding."""
@@ -73,7 +83,7 @@ class Vocabulary:
         return self.group.rank * self.width
 
     def embedding(self, hidden_size: int, start: Initializer) -> nn.Layer:
-        return VocabParallelEmbedding(self.width * self.group.size, hidden_size, start, mp_group=self.group.handle)
+        return _EmbeddingShare(self.width * self.group.size, hidden_size, start, mp_group=self.group.handle)
 
     def gather(self, logits: paddle.Tensor) -> paddle.Tensor:
         """From `[tokens, width]` to the logits of all shares, padding included."""

@@ -1,5 +1,7 @@
 """Moving a tensor between the host and the device. An accelerator does the transposing; a CPU does it in tiles."""
 
+import ctypes
+
 import ml_dtypes
 import numpy as np
 import paddle
@@ -20,6 +22,12 @@ def to_device(array: np.ndarray) -> paddle.Tensor:
     if is_transposed_view(array):
         return paddle.to_tensor(in_row_order(array.T)).t().contiguous()
     return paddle.to_tensor(in_row_order(array))
+
+
+def memory_of(tensor: paddle.Tensor) -> np.ndarray:
+    """The values of a contiguous tensor on a CPU, flattened, to be written in place while the tensor lives."""
+    dtype = np.dtype(str(tensor.dtype).removeprefix("paddle."))
+    return np.frombuffer((ctypes.c_char * (int(tensor.size) * dtype.itemsize)).from_address(tensor.data_ptr()), dtype)
 
 
 def to_host(tensor: paddle.Tensor, transposed: bool = False) -> np.ndarray:

@@ -24,6 +24,8 @@ from paddle_sft.models.parameters import stored_parameters, whole_tensors
 from paddle_sft.models.places import stacks_of
 from paddle_sft.models.shapes import EMBEDDING, HEAD, constant_names, linear_shapes, weight_shapes
 from paddle_sft.models.spec import LinearSpec
+from paddle_sft.models.storage import widen, widen_trained
+from paddle_sft.parallel.group import Group
 from paddle_sft.parallel.sharding import held_values
 from paddle_sft.parallel.tensor import Vocabulary, copy_to_region
 from paddle_sft.peft.lora_files import read_adapter
@@ -55,6 +57,15 @@ class TokenRows(nn.Layer):
         # A matmul, since the gradient of a transposed view is one too, and collectives refuse it.
         own = paddle.matmul(paddle.diag(is_here[:, 0]), copy_to_region(rows, vocabulary.group), transpose_y=True)
         return paddle.index_add(emptied, places, 0, own.astype(frozen.dtype))
+
+    def changes(self, table: paddle.Tensor, is_whole: bool = False) -> tuple[paddle.Tensor, paddle.Tensor]:
+        """The tokens' places in this rank's share of a frozen table, and what turns the rows there into these."""
+        vocabulary = replace(self.vocabulary, group=Group()) if is_whole else self.vocabulary
+        tokens = paddle.to_tensor(self.tokens)
+        places = (tokens - vocabulary.start).clip(0, vocabulary.width - 1)
+        is_here = (places == tokens - vocabulary.start).astype("float32").unsqueeze(1)
+        frozen = F.embedding(places, table).astype("float32")
+        return places, (copy_to_region(self(frozen, tokens), vocabulary.group) - frozen) * is_here
 
 
 class Adapter:
@@ -131,6 +142,7 @@ class Adapter:
         }
         unfrozen = set().union(*model.topology.world.gather(own))
         if unfrozen:
+            widen_trained(model)
             self._widen_base()
         # peft saves a module with all its weights.
         modules = {name.rpartition(".")[0] for name in unfrozen}
@@ -143,7 +155,7 @@ class Adapter:
         return [name for name in weight_shapes(self._model.architecture) if name not in constants]
 
     def is_wider_than_base(self) -> bool:
-        return self.dtype == "float32" and self._model.parameters()[0].dtype != paddle.float32
+        return self.dtype == "float32" and self._model.activation_dtype != paddle.float32
 
     def _widen_base(self) -> None:
         """Before the base itself changes: 16 bits would round most of a small update away."""
@@ -192,6 +204,7 @@ class Adapter:
             )
         for name, stored in stored_parameters(self._model).items():
             if name in saved.readers:
+                widen([stored.parameter])
                 stored.load(saved)
 
     def _train_fewer_rows(self, rows: dict[str, list[int]]) -> None:
@@ -212,6 +225,8 @@ class Adapter:
         model = self._model
         if model.architecture.quantization:
             raise InputError("model: its base is quantized; `paddle-sft merge` writes a float model of it")
+        if self.dtype == "float32":
+            widen(model.parameters())
         self._widen_base()
         for name, linear in self._linears.items():
             a, b = (part.weight.astype("float32") for part in (linear.lora_A, linear.lora_B))

@@ -26,6 +26,7 @@ from paddle_sft.loading.description import check_trainable, within_context
 from paddle_sft.loading.load import check_loaded_for, load_frozen
 from paddle_sft.loading.model import LanguageModel
 from paddle_sft.loading.precision import use_bfloat16_if_asked
+from paddle_sft.models.storage import widen_trained
 from paddle_sft.objectives.inputs import Inputs
 from paddle_sft.objectives.registry import objective_of
 from paddle_sft.optim.adamw import OPTIMIZERS
@@ -115,7 +116,7 @@ class DecoderBackend:
         trainer.train_dataset = train_dataset if packed is None else packed
         trainer.optimizer, trainer.lr_scheduler = optimizers
         self._first_collator = trainer.data_collator
-        if model.parameters()[0].dtype != paddle.float32:
+        if model.activation_dtype != paddle.float32:
             # With 16-bit weights the decoder casts for itself, and autocast would undo its float32 parts.
             trainer.enable_autocast_context_manager = False
         objective_loss = objective_of(config).criterion(model, config, partial(load_frozen, config=config))
@@ -168,6 +169,7 @@ class DecoderBackend:
         check_evaluation_keys(config, self._evaluation.is_available)
         if model.adapter:
             model.adapter.adopt_unfrozen()
+        widen_trained(model)
 
     def _check_attributes(self, loader_hook: str) -> None:
         """PaddleNLP reads these as it runs, so a user may have set them since."""

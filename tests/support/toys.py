@@ -108,7 +108,7 @@ def write_tokenizer(folder, template=TEMPLATE, bos=True, **settings):
     return folder
 
 
-def write_model(folder, seed=0, **changes):
+def write_model(folder, seed=0, stored_as="float32", **changes):
     """Weights are large enough for a wrong detail to show, and biases and norm weights are random too."""
     config, random = {**LLAMA, **changes}, np.random.default_rng(seed)
     weights, architecture = {}, parse_architecture(config)
@@ -117,7 +117,7 @@ def write_model(folder, seed=0, **changes):
         weights[name] = random.normal(1 if "norm" in name or name.endswith("scalar") else 0, spread, shape).astype(
             np.float32
         )
-    weights = {architecture.layout.module_name(name): array for name, array in weights.items()}
+    weights = {architecture.layout.module_name(name): array.astype(stored_as) for name, array in weights.items()}
     write_tokenizer(folder)
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config))

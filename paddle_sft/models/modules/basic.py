@@ -32,6 +32,16 @@ class Linear(nn.Linear):
         return output if bias is None else output + bias.astype("float32")
 
 
+class Embedding(nn.Embedding):
+    def __init__(self, rows: int, width: int) -> None:
+        super().__init__(rows, width, weight_attr=ZEROS)
+
+    def forward(self, ids: paddle.Tensor) -> paddle.Tensor:
+        """A CPU computes in float32, also from a 16-bit table."""
+        rows = super().forward(ids)
+        return rows.astype("float32") if rows.place.is_cpu_place() else rows
+
+
 class RMSNorm(nn.Layer):
     def __init__(self, spec: NormSpec) -> None:
         super().__init__()

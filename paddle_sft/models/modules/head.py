@@ -22,13 +22,26 @@ class Head(nn.Layer):
         self, hidden: paddle.Tensor, targets: paddle.Tensor | None = None
     ) -> paddle.Tensor | tuple[paddle.Tensor, paddle.Tensor]:
         """Logits `[n, vocab_size]`; or, given `targets` `[n]`, each position's cross-entropy and likeliest token."""
-        # An adapter may bring its own rows for some tokens.
-        weight = self.token_adapter(self.weight) if hasattr(self, "token_adapter") else self.weight
-        matmul = partial(multiply, in_bfloat16=self.in_bfloat16)
-        if targets is None:
-            logits = (paddle.matmul if paddle.is_grad_enabled() else matmul)(hidden, weight, False, True)
-            return soft_capped(logits.astype("float32"), self.cap)
-        return _CrossEntropy.apply(hidden, weight, targets, self.columns(), matmul, self.cap)
+        weight, matmul = self.weight, partial(multiply, in_bfloat16=self.in_bfloat16)
+        on_cpu, trains = hidden.place.is_cpu_place(), paddle.is_grad_enabled() and not weight.stop_gradient
+        weight = weight.astype("float32") if on_cpu and trains else weight
+        # An adapter may bring its own rows for some tokens. Shifting their logits spares a copy of the table.
+        places = shifts = None
+        if hasattr(self, "token_adapter") and on_cpu and not trains:
+            places, changes = self.token_adapter.changes(weight)
+            shifts = paddle.matmul(hidden, changes, transpose_y=True)
+        elif hasattr(self, "token_adapter"):
+            weight = self.token_adapter(weight)
+        if targets is not None:
+            return _CrossEntropy.apply(hidden, weight, targets, self.columns(), matmul, self.cap, places, shifts)
+        if not paddle.is_grad_enabled():
+            logits = matmul(hidden, weight, False, True)
+        elif on_cpu and weight.dtype != hidden.dtype:
+            logits = _FrozenLogits.apply(hidden, weight, matmul)
+        else:
+            logits = paddle.matmul(hidden, weight, False, True)
+        logits = logits if shifts is None else logits.index_add(places, 1, shifts)
+        return soft_capped(logits.astype("float32"), self.cap)
 
     def columns(self) -> "Columns":
         return Columns(self._rows)
@@ -62,6 +75,21 @@ class Columns:
         return column.clip(0, self.count - 1), (column >= 0) & (column < self.count)
 
 
+class _FrozenLogits(PyLayer):
+    """Of a 16-bit table on a CPU."""
+
+    @staticmethod
+    def forward(
+        ctx: PyLayerContext, hidden: paddle.Tensor, weight: paddle.Tensor, matmul: Callable[..., paddle.Tensor]
+    ) -> paddle.Tensor:
+        ctx.weight, ctx.matmul = weight, matmul
+        return matmul(hidden, weight, False, True)
+
+    @staticmethod
+    def backward(ctx: PyLayerContext, grad: paddle.Tensor) -> tuple[paddle.Tensor, None]:
+        return ctx.matmul(grad, ctx.weight), None
+
+
 class _CrossEntropy(PyLayer):
     """Written out because Paddle's own keeps all logits and, on a CPU, caps a token's loss at 64."""
 
@@ -74,18 +102,24 @@ class _CrossEntropy(PyLayer):
         columns: Columns,
         matmul: Callable[..., paddle.Tensor],
         cap: float | None,
+        places: paddle.Tensor | None,
+        shifts: paddle.Tensor | None,
     ) -> tuple[paddle.Tensor, paddle.Tensor]:
+        """`shifts` `[n, k]` are added to the logits in the columns `places` `[k]`."""
+        ctx.places, ctx.shifts = places, None if shifts is None else shifts.detach()
+        ctx.trains_hidden, ctx.trains_shifts = not hidden.stop_gradient, not (shifts is None or shifts.stop_gradient)
         rows_per_chunk = max(1, _logits_per_chunk(hidden) // columns.count)
         # Autocast would cast the weight for every chunk, and is off in the backward pass.
         ctx.matmul_dtype = _product_dtype(hidden, weight)
-        ctx.cast_weight = None if weight.dtype == ctx.matmul_dtype else weight.astype(ctx.matmul_dtype)
+        is_ready = hidden.place.is_cpu_place() or weight.dtype == ctx.matmul_dtype
+        ctx.cast_weight = None if is_ready else weight.astype(ctx.matmul_dtype)
         matrix = weight if ctx.cast_weight is None else ctx.cast_weight
         ctx.chunks = [slice(start, start + rows_per_chunk) for start in range(0, len(targets), rows_per_chunk)]
         ctx.peaks, ctx.totals, losses, predictions = [], [], [], []
         for chunk in ctx.chunks:
             # Or two chunks would exist at once.
             logits = slopes = None
-            logits, slopes = _capped(matmul(hidden[chunk], matrix, transpose_right=True), cap)
+            logits, slopes = _capped(_shifted(ctx, matmul(hidden[chunk], matrix, transpose_right=True), chunk), cap)
             logits = columns.scored(logits)
             peak, best = columns.best(logits)
             column, is_here = columns.locate(targets[chunk])
@@ -106,13 +140,16 @@ class _CrossEntropy(PyLayer):
     def backward(ctx: PyLayerContext, loss_grad: paddle.Tensor, _: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
         (hidden, weight, targets), columns, matmul = ctx.saved_tensor(), ctx.columns, ctx.matmul
         inputs = hidden.astype(ctx.matmul_dtype)
-        matrix, ctx.cast_weight = weight.astype(ctx.matmul_dtype) if ctx.cast_weight is None else ctx.cast_weight, None
+        matrix, ctx.cast_weight = weight if ctx.cast_weight is None else ctx.cast_weight, None
         # The last chunk's exponentials are still there. In most passes it is the only chunk.
         (exponentials, slopes), ctx.last_chunk = ctx.last_chunk, (None, None)
-        hidden_grads, weight_grad = [], None
+        hidden_grads, shift_grads, weight_grad = [], [], None
         for chunk, peak, total in reversed(list(zip(ctx.chunks, ctx.peaks, ctx.totals, strict=True))):
             if exponentials is None:
-                exponentials, slopes = _capped(matmul(inputs[chunk], matrix, transpose_right=True), ctx.cap)
+                # Or two chunks would exist at once.
+                logits_grad = slopes = None
+                exponentials = _shifted(ctx, matmul(inputs[chunk], matrix, transpose_right=True), chunk)
+                exponentials, slopes = _capped(exponentials, ctx.cap)
                 exponentials = columns.scored(exponentials)
                 exponentiate_rows(exponentials, peak)
             # (softmax - one-hot) * total, in place.
@@ -126,11 +163,20 @@ class _CrossEntropy(PyLayer):
             logits_grad, exponentials = columns.of_weight(exponentials), None
             logits_grad = (logits_grad if slopes is None else slopes.multiply_(logits_grad)).astype(ctx.matmul_dtype)
             hidden_grads.append(matmul(logits_grad, matrix) * factors)
+            if ctx.trains_shifts:
+                shift_grads.append(logits_grad.index_select(ctx.places, 1) * factors)
             if ctx.trains_weight:
                 part = matmul(logits_grad, inputs[chunk] * factors, transpose_left=True).astype("float32")
                 weight_grad = part if weight_grad is None else weight_grad.add_(part)
-        hidden_grad = paddle.concat(hidden_grads[::-1]).astype(hidden.dtype)
-        return hidden_grad, None if weight_grad is None else weight_grad.astype(weight.dtype), None
+        hidden_grad = paddle.concat(hidden_grads[::-1]).astype(hidden.dtype) if ctx.trains_hidden else None
+        grads = hidden_grad, None if weight_grad is None else weight_grad.astype(weight.dtype), None
+        if ctx.shifts is None:
+            return grads
+        return *grads, None, paddle.concat(shift_grads[::-1]) if shift_grads else None
+
+
+def _shifted(ctx: PyLayerContext, logits: paddle.Tensor, chunk: slice) -> paddle.Tensor:
+    return logits if ctx.shifts is None else logits.index_add_(ctx.places, 1, ctx.shifts[chunk])
 
 
 def _logits_per_chunk(hidden: paddle.Tensor) -> int:
@@ -141,9 +187,9 @@ def _logits_per_chunk(hidden: paddle.Tensor) -> int:
 
 
 def _product_dtype(hidden: paddle.Tensor, weight: paddle.Tensor) -> paddle.dtype:
-    """Autocast may choose it, but never on a CPU."""
+    """Autocast may choose it, but never on a CPU, where the matmul itself widens a 16-bit weight."""
     if hidden.place.is_cpu_place():
-        return weight.dtype
+        return hidden.dtype
     return paddle.matmul(paddle.zeros([1, 1], hidden.dtype), paddle.zeros([1, 1], weight.dtype)).dtype
 
 
