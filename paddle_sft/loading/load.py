@@ -75,7 +75,12 @@ def _load(config: SFTConfig) -> tuple[LanguageModel, Tokenizer]:
         # Its slices are the master weights, so what is trained beside an adapter cannot have 16 bits.
         is_frozen = False
     model = LanguageModel.from_pretrained(
-        source.base, dtype if is_frozen else trained_dtype, topology, source, trained_dtype, _kept_as_stored(config, source)
+        source.base,
+        dtype if is_frozen else trained_dtype,
+        topology,
+        source,
+        trained_dtype,
+        _kept_as_stored(config, source),
     )
     if not (config.bf16 or config.fp16):
         _recommend_bfloat16(paddle.get_device())

@@ -26,7 +26,7 @@ from paddle_sft.models.decoder import Scores
 from paddle_sft.models.layouts import Layout
 from paddle_sft.models.model_files import FolderForm, open_model
 from paddle_sft.models.parallelize import ParallelDecoder
-from paddle_sft.models.parameters import count_not_finite, dtype_name, load_weights, whole_weights
+from paddle_sft.models.parameters import count_not_finite, load_weights, whole_weights
 from paddle_sft.models.spec import ModelSpec
 from paddle_sft.models.splitting import check_splits
 from paddle_sft.models.storage import Which, hold_as_stored, return_freed_memory

@@ -16,7 +16,15 @@ from paddle_sft.formats.quantized_config import Scheme
 from paddle_sft.formats.tensor_writing import LazyTensor, Tensors
 from paddle_sft.loading.rounded_base import RoundedFiles, with_rounded_layers
 from paddle_sft.models.model_files import ModelFiles
-from paddle_sft.models.shapes import EMBEDDING, HEAD, LAYER_EMBEDDING, TABLE_VALUES_AT_ONCE, constant_names, linear_schemes, weight_shapes
+from paddle_sft.models.shapes import (
+    EMBEDDING,
+    HEAD,
+    LAYER_EMBEDDING,
+    TABLE_VALUES_AT_ONCE,
+    constant_names,
+    linear_schemes,
+    weight_shapes,
+)
 from paddle_sft.models.spec import ModelSpec
 from paddle_sft.peft.lora_files import StoredAdapter
 from paddle_sft.peft.lora_spec import LORA_A, LORA_B, TOKEN_ROWS, AdapterSpec, rows_name
@@ -165,7 +173,7 @@ class SourceWeights:
             in_use = range(min(known, source.new_tokens.start or source.architecture.vocab_size))
             step = math.ceil(TABLE_VALUES_AT_ONCE / width)
             blocks = (self._known_rows(table, in_use[first : first + step]) for first in in_use[::step])
-            self._means[table] = sum(block.sum(0, dtype=np.float64) for block in blocks) / np.float64(len(in_use))
+            self._means[table] = np.sum([block.sum(0, dtype=np.float64) for block in blocks], 0) / len(in_use)
         return self._means[table]
 
     def _untrained(self, name: str) -> np.ndarray:

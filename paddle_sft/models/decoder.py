@@ -74,9 +74,7 @@ class Decoder(PretrainedModel):
         body.layers = nn.LayerDict({str(i): _LAYERS[type(layer)](layer, i) for i, layer in enumerate(layers)})
         for part in output_modules(architecture).values():
             add_part(body, part)
-        head = (
-            body.embed_tokens if architecture.tied_embeddings else Embedding(*tables[EMBEDDING])
-        )
+        head = body.embed_tokens if architecture.tied_embeddings else Embedding(*tables[EMBEDDING])
         self.lm_head = Head(head.weight, architecture.logit_cap)
         if architecture.quantization:
             make_room_for_integers(self, architecture.quantization)

@@ -13,7 +13,6 @@ from paddle_sft.models.shapes import TABLES
 from paddle_sft.parallel.device import device_kind
 from paddle_sft.parallel.sharding import flat_range
 
-
 Which = Literal["frozen", "all"]
 
 

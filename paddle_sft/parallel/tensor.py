@@ -64,7 +64,9 @@ class _EmbeddingShare(VocabParallelEmbedding):
         # fleet's lookup has no CPU kernel for bfloat16.
         places = (own := ids - self.vocab_start_index).clip(0, self.weight.shape[0] - 1)
         rows = nn.functional.embedding(places, self.weight).astype("float32")
-        return mp_ops._mp_allreduce(rows * (places == own).astype("float32").unsqueeze(-1), group=self.model_parallel_group)
+        return mp_ops._mp_allreduce(
+            rows * (places == own).astype("float32").unsqueeze(-1), group=self.model_parallel_group
+        )
 
 
 @dataclass(frozen=True)

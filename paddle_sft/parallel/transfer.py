@@ -27,7 +27,8 @@ def to_device(array: np.ndarray) -> paddle.Tensor:
 def memory_of(tensor: paddle.Tensor) -> np.ndarray:
     """The values of a contiguous tensor on a CPU, flattened, to be written in place while the tensor lives."""
     dtype = np.dtype(str(tensor.dtype).removeprefix("paddle."))
-    return np.frombuffer((ctypes.c_char * (int(tensor.size) * dtype.itemsize)).from_address(tensor.data_ptr()), dtype)
+    memory = (ctypes.c_char * (int(tensor.size) * dtype.itemsize)).from_address(tensor.data_ptr())
+    return np.frombuffer(memoryview(memory), dtype)
 
 
 def to_host(tensor: paddle.Tensor, transposed: bool = False) -> np.ndarray:

@@ -6,11 +6,12 @@ import paddle
 import pytest
 from safetensors.numpy import load_file
 
-from paddle_sft import load_model, merge_lora
+from paddle_sft import load_model
 from paddle_sft.loading import precision, source
 from paddle_sft.models import parameters
 from paddle_sft.models.modules import head
 from paddle_sft.objectives.diffusion.tables import whole_tables
+from paddle_sft.peft.lora import merge_lora
 from tests.support import toys
 from tests.support.running import logged, make_trainer
 

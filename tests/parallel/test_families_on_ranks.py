@@ -7,6 +7,7 @@ import pytest
 
 from paddle_sft.commands.main import main
 from paddle_sft.kernels import attention
+from paddle_sft.loading import precision
 from paddle_sft.models.families import parse_architecture
 from paddle_sft.models.shapes import constant_names
 from paddle_sft.parallel import sharding
@@ -26,6 +27,8 @@ METHODS = {
     "adamw": {},
     "recompute": {"recompute": True},
     "lora": {"lora": True, "lora_rank": 4},
+    # On 16-bit files. One process holds them in float32.
+    "lora_bf16": {"lora": True, "lora_rank": 4, "bf16": True, "new_special_tokens": "<new>"},
     "lomo": {"optim": "lomo", "learning_rate": 0.1},
     "adalomo": {"optim": "adalomo"},
 }
@@ -33,6 +36,7 @@ METHODS = {
 RUNS = [
     ("phi3", "adamw", "tensor stage3"),
     ("phi3", "lora", "tensor pipeline"),
+    ("qwen2", "lora_bf16", "tensor stage2 stage3 pipeline"),
     ("phi3", "adalomo", "tensor"),
     ("olmo2", "recompute", "tensor stage2 pipeline"),
     ("gemma2", "adamw", "tensor stage2 stage3 pipeline"),
@@ -71,6 +75,8 @@ each_case = pytest.mark.parametrize("case", CASES, ids=str)
 def scale_down_limits():
     """On the ranks. Stage 3 slices all but norms, biases and sinks, and attention takes some rows in blocks."""
     sharding.LARGEST_WHOLE_PARAMETER, attention.QUERY_BLOCK = 100, 16
+    # Rounded matmuls would differ from one process's.
+    precision._has_bfloat16_matmul = lambda: False
 
 
 def train(home, case, **changes):
@@ -108,9 +114,9 @@ def home(tmp_path_factory, request):
     toys.write_rows(home / "train.jsonl", random_rows(7))
     toys.write_rows(home / "dev.jsonl", random_rows(2, seed=1))
     for family in {case.family for case in cases}:
-        write_family(home / family, family)
+        write_family(home / family, family, stored_as="bfloat16" if family == "qwen2" else "float32")
     for alone in {Case(case.family, case.method) for case in cases}:
-        assert main(train(home, alone)) == 0
+        assert main(train(home, alone, bf16=False)) == 0
     jobs = {mode: [train(home, case) for case in cases if case.mode == mode] for mode in MODES}
     if FUSED in cases:
         jobs["stage3"].append(resume(home, FUSED._replace(mode="stage3"), FUSED))
@@ -135,7 +141,7 @@ def test_losses_and_gradient_norms(home, case):
 @each_case
 def test_the_saved_weights_and_optimizer_state(home, case):
     ours, expected = folders(home, case)
-    stem = "adapter" if case.method == "lora" else "model"
+    stem = "adapter" if case.method.startswith("lora") else "model"
     saved = read_weights(ours, stem)
     assert saved
     assert_same_tensors(saved, read_weights(expected, stem), 1e-5)
