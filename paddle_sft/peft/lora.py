@@ -18,6 +18,7 @@ from paddle_sft.errors import InputError
 from paddle_sft.formats.quantized_config import Scheme
 from paddle_sft.formats.tensor_writing import Written
 from paddle_sft.models.modules.basic import ZEROS
+from paddle_sft.models.modules.head import OwnRows
 from paddle_sft.models.packed_linear import layer_in
 from paddle_sft.models.parallelize import ParallelDecoder, linear_share
 from paddle_sft.models.parameters import stored_parameters, whole_tensors
@@ -58,14 +59,15 @@ class TokenRows(nn.Layer):
         own = paddle.matmul(paddle.diag(is_here[:, 0]), copy_to_region(rows, vocabulary.group), transpose_y=True)
         return paddle.index_add(emptied, places, 0, own.astype(frozen.dtype))
 
-    def changes(self, table: paddle.Tensor, is_whole: bool = False) -> tuple[paddle.Tensor, paddle.Tensor]:
-        """The tokens' places in this rank's share of a frozen table, and what turns the rows there into these."""
+    def own_rows(self, table: paddle.Tensor, is_whole: bool = False) -> OwnRows:
+        """`table` is this rank's share of the frozen one, or all of it."""
         vocabulary = replace(self.vocabulary, group=Group()) if is_whole else self.vocabulary
         tokens = paddle.to_tensor(self.tokens)
         places = (tokens - vocabulary.start).clip(0, vocabulary.width - 1)
-        is_here = (places == tokens - vocabulary.start).astype("float32").unsqueeze(1)
-        frozen = F.embedding(places, table).astype("float32")
-        return places, (copy_to_region(self(frozen, tokens), vocabulary.group) - frozen) * is_here
+        # Through a call, for which stage 3 gathers them.
+        rows = self(paddle.zeros([len(tokens), table.shape[1]], "float32"), tokens)
+        is_here = (places == tokens - vocabulary.start).astype("float32")
+        return OwnRows(places, is_here, copy_to_region(rows, vocabulary.group))
 
 
 class Adapter:

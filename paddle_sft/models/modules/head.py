@@ -1,7 +1,9 @@
 """The output head. For a loss, logits exist only a chunk of positions at a time."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import paddle
 from paddle import nn
@@ -10,6 +12,30 @@ from paddle.autograd import PyLayer, PyLayerContext
 from paddle_sft.kernels.matmul import multiply
 from paddle_sft.kernels.softmax import exponentiate_rows, row_argmax, soft_capped
 from paddle_sft.models.shapes import LOGITS_PER_ACCELERATOR_CHUNK, LOGITS_PER_CHUNK
+
+
+class OwnRows(NamedTuple):
+    """An adapter's rows for `k` tokens. Replacing their logits spares a copy of the table with the rows put in."""
+
+    # `[k]`: their places in this rank's share of the table, and 1 for those that really are in it.
+    places: paddle.Tensor
+    is_here: paddle.Tensor
+    # `[k, hidden_size]`.
+    rows: paddle.Tensor
+
+    def logits(self, hidden: paddle.Tensor) -> paddle.Tensor:
+        return paddle.matmul(hidden, self.rows, transpose_y=True) * self.is_here
+
+    def take_from(self, columns: paddle.Tensor) -> paddle.Tensor:
+        """These tokens' columns of `[n, vocab_size]`, which are left as zeros there."""
+        taken = columns.index_select(self.places, 1) * self.is_here
+        columns.index_add_(self.places, 1, -taken)
+        return taken
+
+    def put_into(self, logits: paddle.Tensor, own: paddle.Tensor) -> paddle.Tensor:
+        """In place, with no gradient."""
+        self.take_from(logits)
+        return logits.index_add_(self.places, 1, own)
 
 
 class Head(nn.Layer):
@@ -25,22 +51,22 @@ class Head(nn.Layer):
         weight, matmul = self.weight, partial(multiply, in_bfloat16=self.in_bfloat16)
         on_cpu, trains = hidden.place.is_cpu_place(), paddle.is_grad_enabled() and not weight.stop_gradient
         weight = weight.astype("float32") if on_cpu and trains else weight
-        # An adapter may bring its own rows for some tokens. Shifting their logits spares a copy of the table.
-        places = shifts = None
+        # An adapter may bring its own rows for some tokens.
+        own = own_logits = None
         if hasattr(self, "token_adapter") and on_cpu and not trains:
-            places, changes = self.token_adapter.changes(weight)
-            shifts = paddle.matmul(hidden, changes, transpose_y=True)
+            own = self.token_adapter.own_rows(weight)
+            own_logits = own.logits(hidden)
         elif hasattr(self, "token_adapter"):
             weight = self.token_adapter(weight)
+        product = _Product(matmul, own)
         if targets is not None:
-            return _CrossEntropy.apply(hidden, weight, targets, self.columns(), matmul, self.cap, places, shifts)
+            return _CrossEntropy.apply(hidden, weight, targets, self.columns(), product, self.cap, own_logits)
         if not paddle.is_grad_enabled():
-            logits = matmul(hidden, weight, False, True)
-        elif on_cpu and weight.dtype != hidden.dtype:
-            logits = _FrozenLogits.apply(hidden, weight, matmul)
+            logits = product.logits(hidden, weight, own_logits)
+        elif on_cpu and (own or weight.dtype != hidden.dtype):
+            logits = _FrozenLogits.apply(hidden, weight, product, own_logits)
         else:
             logits = paddle.matmul(hidden, weight, False, True)
-        logits = logits if shifts is None else logits.index_add(places, 1, shifts)
         return soft_capped(logits.astype("float32"), self.cap)
 
     def columns(self) -> "Columns":
@@ -75,19 +101,38 @@ class Columns:
         return column.clip(0, self.count - 1), (column >= 0) & (column < self.count)
 
 
+@dataclass(frozen=True)
+class _Product:
+    matmul: Callable[..., paddle.Tensor]
+    own: OwnRows | None
+
+    def logits(
+        self, hidden: paddle.Tensor, weight: paddle.Tensor, own_logits: paddle.Tensor | None, chunk: slice = slice(None)
+    ) -> paddle.Tensor:
+        logits = self.matmul(hidden[chunk], weight, transpose_right=True)
+        return self.own.put_into(logits, own_logits[chunk]) if self.own and own_logits is not None else logits
+
+
 class _FrozenLogits(PyLayer):
-    """Of a 16-bit table on a CPU."""
+    """For a CPU, where the table may be in 16 bits."""
 
     @staticmethod
     def forward(
-        ctx: PyLayerContext, hidden: paddle.Tensor, weight: paddle.Tensor, matmul: Callable[..., paddle.Tensor]
+        ctx: PyLayerContext,
+        hidden: paddle.Tensor,
+        weight: paddle.Tensor,
+        product: _Product,
+        own_logits: paddle.Tensor | None,
     ) -> paddle.Tensor:
-        ctx.weight, ctx.matmul = weight, matmul
-        return matmul(hidden, weight, False, True)
+        ctx.product, ctx.trains = product, _trains(hidden, weight, own_logits)
+        ctx.save_for_backward(weight)
+        return product.logits(hidden, weight, own_logits)
 
     @staticmethod
-    def backward(ctx: PyLayerContext, grad: paddle.Tensor) -> tuple[paddle.Tensor, None]:
-        return ctx.matmul(grad, ctx.weight), None
+    def backward(ctx: PyLayerContext, grad: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
+        (weight,), own = ctx.saved_tensor(), ctx.product.own
+        own_grad = own.take_from(grad := grad.contiguous().clone()) if own else None
+        return _asked(ctx.trains, ctx.product.matmul(grad, weight), None, own_grad)
 
 
 class _CrossEntropy(PyLayer):
@@ -100,14 +145,12 @@ class _CrossEntropy(PyLayer):
         weight: paddle.Tensor,
         targets: paddle.Tensor,
         columns: Columns,
-        matmul: Callable[..., paddle.Tensor],
+        product: _Product,
         cap: float | None,
-        places: paddle.Tensor | None,
-        shifts: paddle.Tensor | None,
+        own_logits: paddle.Tensor | None,
     ) -> tuple[paddle.Tensor, paddle.Tensor]:
-        """`shifts` `[n, k]` are added to the logits in the columns `places` `[k]`."""
-        ctx.places, ctx.shifts = places, None if shifts is None else shifts.detach()
-        ctx.trains_hidden, ctx.trains_shifts = not hidden.stop_gradient, not (shifts is None or shifts.stop_gradient)
+        ctx.own_logits = None if own_logits is None else own_logits.detach()
+        ctx.trains = _trains(hidden, weight, targets, own_logits)
         rows_per_chunk = max(1, _logits_per_chunk(hidden) // columns.count)
         # Autocast would cast the weight for every chunk, and is off in the backward pass.
         ctx.matmul_dtype = _product_dtype(hidden, weight)
@@ -119,7 +162,7 @@ class _CrossEntropy(PyLayer):
         for chunk in ctx.chunks:
             # Or two chunks would exist at once.
             logits = slopes = None
-            logits, slopes = _capped(_shifted(ctx, matmul(hidden[chunk], matrix, transpose_right=True), chunk), cap)
+            logits, slopes = _capped(product.logits(hidden, matrix, ctx.own_logits, chunk), cap)
             logits = columns.scored(logits)
             peak, best = columns.best(logits)
             column, is_here = columns.locate(targets[chunk])
@@ -130,7 +173,7 @@ class _CrossEntropy(PyLayer):
             losses.append(gap + total.log())
             predictions.append(best)
         ctx.last_chunk, ctx.cap = (logits, slopes), cap
-        ctx.columns, ctx.matmul, ctx.trains_weight = columns, matmul, not weight.stop_gradient
+        ctx.columns, ctx.product, ctx.trains_weight = columns, product, not weight.stop_gradient
         ctx.save_for_backward(hidden, weight, targets)
         best = paddle.concat(predictions)
         ctx.mark_non_differentiable(best)
@@ -138,18 +181,17 @@ class _CrossEntropy(PyLayer):
 
     @staticmethod
     def backward(ctx: PyLayerContext, loss_grad: paddle.Tensor, _: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
-        (hidden, weight, targets), columns, matmul = ctx.saved_tensor(), ctx.columns, ctx.matmul
+        (hidden, weight, targets), columns, matmul = ctx.saved_tensor(), ctx.columns, ctx.product.matmul
         inputs = hidden.astype(ctx.matmul_dtype)
         matrix, ctx.cast_weight = weight if ctx.cast_weight is None else ctx.cast_weight, None
         # The last chunk's exponentials are still there. In most passes it is the only chunk.
         (exponentials, slopes), ctx.last_chunk = ctx.last_chunk, (None, None)
-        hidden_grads, shift_grads, weight_grad = [], [], None
+        hidden_grads, own_grads, weight_grad = [], [], None
         for chunk, peak, total in reversed(list(zip(ctx.chunks, ctx.peaks, ctx.totals, strict=True))):
             if exponentials is None:
                 # Or two chunks would exist at once.
                 logits_grad = slopes = None
-                exponentials = _shifted(ctx, matmul(inputs[chunk], matrix, transpose_right=True), chunk)
-                exponentials, slopes = _capped(exponentials, ctx.cap)
+                exponentials, slopes = _capped(ctx.product.logits(inputs, matrix, ctx.own_logits, chunk), ctx.cap)
                 exponentials = columns.scored(exponentials)
                 exponentiate_rows(exponentials, peak)
             # (softmax - one-hot) * total, in place.
@@ -162,21 +204,25 @@ class _CrossEntropy(PyLayer):
                 exponentials, factors = exponentials.multiply_(factors), 1.0
             logits_grad, exponentials = columns.of_weight(exponentials), None
             logits_grad = (logits_grad if slopes is None else slopes.multiply_(logits_grad)).astype(ctx.matmul_dtype)
+            if ctx.product.own:
+                logits_grad = logits_grad.contiguous()
+                own_grads.append(ctx.product.own.take_from(logits_grad) * factors)
             hidden_grads.append(matmul(logits_grad, matrix) * factors)
-            if ctx.trains_shifts:
-                shift_grads.append(logits_grad.index_select(ctx.places, 1) * factors)
             if ctx.trains_weight:
                 part = matmul(logits_grad, inputs[chunk] * factors, transpose_left=True).astype("float32")
                 weight_grad = part if weight_grad is None else weight_grad.add_(part)
-        hidden_grad = paddle.concat(hidden_grads[::-1]).astype(hidden.dtype) if ctx.trains_hidden else None
-        grads = hidden_grad, None if weight_grad is None else weight_grad.astype(weight.dtype), None
-        if ctx.shifts is None:
-            return grads
-        return *grads, None, paddle.concat(shift_grads[::-1]) if shift_grads else None
+        hidden_grad = paddle.concat(hidden_grads[::-1]).astype(hidden.dtype)
+        weight_grad = None if weight_grad is None else weight_grad.astype(weight.dtype)
+        return _asked(ctx.trains, hidden_grad, weight_grad, None, paddle.concat(own_grads[::-1]) if own_grads else None)
 
 
-def _shifted(ctx: PyLayerContext, logits: paddle.Tensor, chunk: slice) -> paddle.Tensor:
-    return logits if ctx.shifts is None else logits.index_add_(ctx.places, 1, ctx.shifts[chunk])
+def _trains(*inputs: paddle.Tensor | None) -> list[bool]:
+    """Of a `PyLayer`'s tensors. Only the last may be absent."""
+    return [not tensor.stop_gradient for tensor in inputs if tensor is not None]
+
+
+def _asked(trains: list[bool], *grads: paddle.Tensor | None) -> tuple[paddle.Tensor | None, ...]:
+    return tuple(grad if is_trained else None for grad, is_trained in zip(grads, trains, strict=False))
 
 
 def _logits_per_chunk(hidden: paddle.Tensor) -> int:

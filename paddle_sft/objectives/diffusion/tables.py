@@ -8,6 +8,7 @@ from paddle import nn
 from paddle_sft.kernels.matmul import multiply
 from paddle_sft.kernels.softmax import soft_capped
 from paddle_sft.models.decoder import Span
+from paddle_sft.models.modules.head import OwnRows
 from paddle_sft.models.parallelize import ParallelDecoder
 from paddle_sft.objectives.diffusion.settings import TIMESTEP
 from paddle_sft.parallel.sharding import unsliced_values
@@ -15,8 +16,7 @@ from paddle_sft.parallel.sharding import unsliced_values
 
 class Table(NamedTuple):
     values: paddle.Tensor
-    # An adapter's tokens, and what it adds to their rows.
-    changes: tuple[paddle.Tensor, paddle.Tensor] | None = None
+    own: OwnRows | None = None
 
     def product(self, left: paddle.Tensor, transposed: bool = False) -> paddle.Tensor:
         if self.values.place.is_cpu_place() and self.values.dtype != paddle.float32:
@@ -30,17 +30,14 @@ class Tables(NamedTuple):
     logit_cap: float | None = None
 
     def embedded(self, weights: paddle.Tensor) -> paddle.Tensor:
-        embedded = self.embedding.product(weights)
-        if self.embedding.changes:
-            tokens, changes = self.embedding.changes
-            embedded = embedded + paddle.matmul(weights.index_select(tokens, 1), changes)
-        return embedded
+        if not (own := self.embedding.own):
+            return self.embedding.product(weights)
+        of_own = own.take_from(weights := weights.clone())
+        return self.embedding.product(weights) + paddle.matmul(of_own, own.rows)
 
     def logits(self, hidden: paddle.Tensor) -> paddle.Tensor:
         logits = self.head.product(hidden, transposed=True)
-        if self.head.changes:
-            tokens, changes = self.head.changes
-            logits = logits.index_add(tokens, 1, paddle.matmul(hidden, changes, transpose_y=True))
+        logits = own.put_into(logits, own.logits(hidden)) if (own := self.head.own) else logits
         return soft_capped(logits.astype("float32"), self.logit_cap)
 
 
@@ -54,7 +51,7 @@ def whole_tables(model: ParallelDecoder) -> Tables:
         share = rows(share) if rows and not on_cpu else share
         shares = model.topology.tensor.gather_tensors(share)
         values = share if len(shares) == 1 else paddle.concat(shares)[: model.architecture.vocab_size]
-        return Table(values, rows.changes(values, is_whole=True) if rows and on_cpu else None)
+        return Table(values, rows.own_rows(values, is_whole=True) if rows and on_cpu else None)
 
     embedding = whole(model.model.embed_tokens)
     head = embedding if model.architecture.tied_embeddings else whole(model.lm_head)
