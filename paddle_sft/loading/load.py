@@ -22,7 +22,6 @@ from paddle_sft.loading.untrained_tokens import untrained_among
 from paddle_sft.models.model_files import open_model
 from paddle_sft.models.packed_linear import use_weight_only_operators
 from paddle_sft.models.shapes import parameter_count, weight_shapes
-
 from paddle_sft.models.storage import Which
 from paddle_sft.objectives.registry import objective_of
 from paddle_sft.parallel.device import can_multiply, compute_dtype, device_kind
@@ -104,6 +103,7 @@ def _log_rounding(source: ModelSource) -> None:
         now = f"{source.rounding.bits}-bit" if source.rounding else "float"
         message = "the adapter was trained on a %d-bit base, and is used on a %s one; set load_in_%dbit for the former"
         logger.warning(message, trained_on.bits, now, trained_on.bits)
+
 
 def _kept_as_stored(config: SFTConfig, source: ModelSource) -> Which | None:
     """Widening is exact, so a quantized model, which is chosen for its size, needs no key."""
