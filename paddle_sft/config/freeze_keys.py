@@ -18,7 +18,7 @@ class FreezeKeys(Keys):
     @field_validator("trainable_modules", "freeze_modules", "freeze_trainable_modules", mode="before")
     @classmethod
     def _module_list(cls, value: object) -> object:
-        return name_list(value)
+        return [] if value == "" else name_list(value)
 
     @model_validator(mode="after")
     def _layers_are_chosen(self) -> "FreezeKeys":

@@ -49,10 +49,15 @@ class LoraKeys(Keys):
             return {**settings, "model_name_or_path": settings["lora_path"]}
         return settings
 
-    @field_validator("lora_target_modules", "lora_modules_to_save", "new_special_tokens", mode="before")
+    @field_validator("lora_target_modules", "new_special_tokens", mode="before")
     @classmethod
     def _one_or_several_with_commas(cls, value: object) -> object:
         return name_list(value)
+
+    @field_validator("lora_modules_to_save", mode="before")
+    @classmethod
+    def _empty_is_none(cls, value: object) -> object:
+        return [] if value == "" else name_list(value)
 
     @field_validator("lora_target_modules", "lora_modules_to_save", "new_special_tokens")
     @classmethod

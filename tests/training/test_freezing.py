@@ -34,6 +34,7 @@ def train(base, folder, **settings):
         ({"trainable_modules": "mlp,norm"}, r"\.mlp\.|model\.norm"),
         ({"trainable_modules": r"layers.1,.*\.0\..*[qk]_proj"}, r"\.1\.|0\.self_attn\.[qk]"),
         ({"trainable_modules": "lm_head"}, "embed_tokens"),
+        ({"trainable_modules": "", "lora_modules_to_save": ""}, "."),
         ({"freeze_modules": "embed_tokens"}, "layers|norm"),
         ({"trainable_modules": "mlp", "freeze_modules": "up_proj"}, "gate_proj|down_proj"),
         ({"freeze_trainable_layers": 1}, r"\.2\."),
