@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from paddle_sft.config.settings import SFTConfig
 from paddle_sft.kernels.sizes import QUERY_BLOCK, suits_flash_attention
 from paddle_sft.models.gemma4_spec import Gemma4LayerSpec
 from paddle_sft.models.spec import (
@@ -19,6 +20,14 @@ from paddle_sft.models.spec import (
     NormSpec,
 )
 
+# A narrower model's activations are too small to be worth any rounding.
+LEAN_FROM_WIDTH = 1024
+
+
+def is_lean(config: SFTConfig, architecture: ModelSpec) -> bool:
+    """Whether a CPU makes the norms' outputs again for the backward pass, and keeps the gate's inputs in bfloat16."""
+    return config.adapts_small_base and architecture.hidden_size >= LEAN_FROM_WIDTH
+
 
 @dataclass(frozen=True)
 class Activations:
@@ -29,6 +38,8 @@ class Activations:
     tensor_ranks: int
     on_cpu: bool
     row_lengths: np.ndarray
+    # See `is_lean`.
+    is_lean: bool = False
 
     def of_token(self, architecture: ModelSpec, recomputes: bool) -> float:
         """A pipeline's first stage holds a pass for every stage."""
@@ -64,6 +75,8 @@ class Activations:
                 total += self._whole(part.hidden_size) + self._in_mlp(part)
             elif isinstance(part, ExpertsSpec):
                 total += self._whole(part.expert.hidden_size) + self._in_experts(part)
+        if self.is_lean:
+            total -= self._whole(sum(norm.size for norm in (layer.attention_norm, layer.mlp_norm) if norm))
         if isinstance(layer, Gemma4LayerSpec):
             # Of `layer_scalar`, and of the third branch.
             total += self._whole(hidden := layer.attention.hidden_size)
@@ -105,7 +118,7 @@ class Activations:
             return self._split(spec.intermediate_size)
         if spec.activation == "silu":
             # A CPU computes the gate's output again.
-            return self._split((2 if self.on_cpu else 3) * spec.intermediate_size)
+            return self._split((1 if self.is_lean else 2 if self.on_cpu else 3) * spec.intermediate_size)
         return self._split((7 if isinstance(spec.activation, ClampedGate) else 4) * spec.intermediate_size)
 
     def _in_experts(self, spec: ExpertsSpec) -> float:

@@ -33,6 +33,8 @@ from paddle_sft.optim.adamw import OPTIMIZERS
 from paddle_sft.optim.lomo import FusedUpdate
 from paddle_sft.optim.schedules import create_schedule
 from paddle_sft.optim.update import Update
+from paddle_sft.parallel.device import device_kind
+from paddle_sft.training.activations import is_lean
 from paddle_sft.parallel.pipeline import Pipeline
 from paddle_sft.parallel.topology import SAME_SETTINGS_EVERYWHERE, join_ranks
 from paddle_sft.quantization.data import CalibrationRows
@@ -308,6 +310,8 @@ def _prepared(model: LanguageModel, args: SFTConfig) -> SFTConfig:
     if model.adapter and model.adapter.is_wider_than_base():
         model.adapter.adopt_unfrozen()
     model.enable_recompute = config.recompute
+    for layer in (layer for layer in model.sublayers() if hasattr(layer, "is_lean")):
+        layer.is_lean = device_kind() == "cpu" and is_lean(config, model.architecture)
     model.neftune_alpha = config.neftune_alpha
     if model.topology.pipeline.is_last:
         model.lm_head.keeps_logits_split = config.tensor_parallel_output

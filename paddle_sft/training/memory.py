@@ -12,16 +12,18 @@ from paddle_sft.loading.source import ModelSource
 from paddle_sft.models.shapes import (
     LOGITS_PER_ACCELERATOR_CHUNK,
     LOGITS_PER_CHUNK,
+    input_tables,
     linear_schemes,
     linear_shapes,
+    table_names,
     weight_shapes,
 )
 from paddle_sft.models.spec import ModelSpec
-from paddle_sft.training.activations import Activations
+from paddle_sft.training.activations import Activations, is_lean
 
 # Python with Paddle and PaddleNLP imported, or a GPU's context and workspaces.
 _RUNTIME_BYTES = 0.6e9
-# Freed tensors leave holes that later ones do not fit.
+# Freed tensors leave holes that later ones do not fit. The logits are a few large blocks, which leave none.
 _ALLOCATOR_SLACK = 1.2
 
 
@@ -41,10 +43,13 @@ def estimate_memory(
     architecture, stage = source.architecture, degrees.sharding_stage
     is_16_bit = (config.bf16 or config.fp16) and not on_cpu
     trained_bytes = 2 if is_16_bit and config.fp16_opt_level == "O2" else 4
-    sizes = [math.prod(shape) for shape in weight_shapes(architecture).values()]
+    shapes = weight_shapes(architecture)
+    sizes = [math.prod(shape) for shape in shapes.values()]
     adapter = source.adapter.trained_values(architecture) if source.adapter else 0
-    base = sum(sizes) if source.trains_base or not source.adapter else 0
+    in_adapter = source.adapter.whole if source.adapter and not source.trains_base else {}
+    base = sum(math.prod(shape) for name, shape in shapes.items() if source.trains(name) and name not in in_adapter)
     weight_bytes = 2 if is_16_bit and not base else trained_bytes
+    frozen_bytes = 2 if on_cpu and _stays_in_16_bits(architecture, config) else weight_bytes
     # Autocast makes a 16-bit copy of each weight, which the backward pass keeps. Stage 3 casts only its slices.
     is_cast = is_16_bit and weight_bytes == 4
     cast_parts = degrees.shards if stage == 3 else architecture.num_layers if config.recompute else 1
@@ -56,16 +61,19 @@ def estimate_memory(
     logits = min(trained_tokens * architecture.vocab_size, LOGITS_PER_CHUNK if on_cpu else LOGITS_PER_ACCELERATOR_CHUNK)
     # 16-bit logits are widened. The head's gradient waits for the embedding's, and both are whole tables.
     # A cap keeps its slopes beside them.
-    passing = ((6 if is_16_bit else 4) + 4 * bool(architecture.logit_cap)) * logits + (8 * table if base else 0)
-    kept_for_backward = Activations(2 if is_16_bit else 4, degrees.tensor, on_cpu, dataset.examples.records["length"])
-    saved = tokens * kept_for_backward.of_token(architecture, config.recompute)
+    passing = ((6 if is_16_bit else 4) + 4 * bool(architecture.logit_cap)) * logits 
+    tables = 8 * table * any(map(source.trains, table_names(architecture)))
+    kept_for_backward = Activations(2 if is_16_bit else 4, degrees.tensor, on_cpu, dataset.examples.records["length"], on_cpu and is_lean(config, architecture))
+    saved = tokens * kept_for_backward.of_token(architecture, config.recompute) * _share_of_layers_trained(source)
     is_one_pass = config.gradient_accumulation_steps == 1 and tokens < config.pass_limit(on_cpu)
     if is_one_pass and stage < 2 and not on_cpu:
         # No gradient exists before the backward pass, which frees the copies and the activations as it goes.
         freed = 4 * kept
         casts, saved = max(0, casts - freed), max(0, saved - max(0, freed - casts) / degrees.tensor / degrees.pipeline)
-    activations = saved + passing / degrees.tensor + kept_for_backward.of_long_row(architecture)
-    weights = sum(sizes) * weight_bytes + adapter * trained_bytes - _saved_by_packing(architecture, weight_bytes)
+    activations = saved + tables / degrees.tensor + kept_for_backward.of_long_row(architecture)
+    frozen = sum(math.prod(shape) for name, shape in shapes.items() if not source.trains(name))
+    weights = frozen * frozen_bytes + base * weight_bytes + adapter * trained_bytes
+    weights -= round(_saved_by_packing(architecture, frozen_bytes))
 
     def share(total: float, sharded_from: int) -> int:
         return round(total / degrees.tensor / degrees.pipeline / (degrees.shards if stage >= sharded_from else 1))
@@ -75,8 +83,24 @@ def estimate_memory(
         weights=share(weights, 3) + round(casts / degrees.tensor / degrees.pipeline),
         gradients=share(0 if config.fuses_update else 4 * kept, 2),
         optimizer=share(kept * (config.moment_bytes + (0 if trained_bytes == 4 else 4)), 1),
-        activations=round(activations * _ALLOCATOR_SLACK),
+        activations=round(activations * _ALLOCATOR_SLACK + passing / degrees.tensor),
     )
+
+
+def _stays_in_16_bits(architecture: ModelSpec, config: SFTConfig) -> bool:
+    """On a CPU. The type that `config.json` names stands in for that of the files."""
+    stored = architecture.source.get("dtype") or architecture.source.get("torch_dtype")
+    return bool(config.bf16 or architecture.quantization) and stored in ("bfloat16", "float16")
+
+
+def _share_of_layers_trained(source: ModelSource) -> float:
+    """The backward pass ends at the lowest layer with a trained weight."""
+    architecture = source.architecture
+    if not source.frozen or any(map(source.trains, input_tables(architecture))):
+        return 1
+    names = (name for name in weight_shapes(architecture) if name.startswith("model.layers.") and source.trains(name))
+    lowest = min((int(name.split(".")[2]) for name in names), default=architecture.num_layers - 1)
+    return 1 - lowest / architecture.num_layers
 
 
 def _largest_pass(dataset: PackedDataset, config: SFTConfig, on_cpu: bool) -> tuple[int, int]:

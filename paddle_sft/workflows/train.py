@@ -1,6 +1,7 @@
 """The work of `train`."""
 
 import logging
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from paddle_sft.files import write_json
 from paddle_sft.loading.description import check_trainable, model_source, within_context
 from paddle_sft.loading.source import ModelSource
 from paddle_sft.objectives.registry import row_length
+from paddle_sft.training.fitting import lack_of_memory
 from paddle_sft.workflows.caller import Caller, prepare_and_join
 from paddle_sft.workflows.evaluate import (
     Metrics,
@@ -57,9 +59,14 @@ def train(config: SFTConfig, caller: Caller, before_finishing: Callable[[Metrics
     config = within_context(config, architecture)
     (train_set, eval_sets, test_set), topology = prepare_and_join(config, caller, lambda: _prepare(config, source))
     from paddle_sft.loading.load import load_model
+    from paddle_sft.parallel.device import device_kind
     from paddle_sft.training.callbacks import RunConfigFile
     from paddle_sft.training.trainer import SFTTrainer
 
+    if topology.is_main and isinstance(train_set, PackedDataset):
+        on_cpu, ranks_here = device_kind() == "cpu", int(os.environ.get("PADDLE_LOCAL_SIZE") or 1)
+        if warning := lack_of_memory(source, train_set, config, topology.degrees, on_cpu, ranks_here):
+            logger.warning(warning)
     model, _ = load_model(str(config.model_name_or_path), config)
     trainer = SFTTrainer(
         model=model,

@@ -83,6 +83,7 @@ def test_constants_and_a_marked_router_stay_float32(trainer_of, tmp_path, precis
 WIDE = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 6, "head_dim": 16, "vocab_size": 200}
 ESTIMATED = {
     "llama": {},
+    "gemma2": {"vocab_size": 4000},
     "gemma3_text": {},
     "gpt_oss": {"intermediate_size": 64},
     "deepseek_v3": {"moe_intermediate_size": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16},

@@ -1,12 +1,15 @@
 import json
+import logging
+from types import SimpleNamespace
 
 import paddle
 import pytest
 
 from paddle_sft.commands.main import main
 from paddle_sft.errors import RunError
+from paddle_sft.training import activations, fitting
 from tests.support import toys
-from tests.support.running import flags, make_trainer
+from tests.support.running import flags, logged, make_trainer
 
 LLAMA_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "vocab_size": 32000}
 LLAMA_7B |= {"num_attention_heads": 32, "num_key_value_heads": 32}
@@ -42,6 +45,46 @@ def test_the_estimate_follows_the_rule_the_precision_and_the_topology(estimate, 
 def test_an_adapter_and_recompute_lower_it(estimate):
     assert estimate(lora=True, lora_target_modules="q_proj")["optimizer"] == 8 * 32 * 2 * 8 * 4096
     assert estimate(lora=True, recompute=True)["activations"] < estimate(lora=True)["activations"] / 4
+
+
+def test_frozen_and_packed_weights_count_as_they_are_held(estimate, tmp_path):
+    assert estimate(lora=True, bf16=True)["weights"] / WEIGHTS == pytest.approx(4, rel=0.01)
+    (tmp_path / "config.json").write_text(json.dumps({**toys.LLAMA, **LLAMA_7B, "torch_dtype": "bfloat16"}))
+    assert estimate(lora=True, bf16=True)["weights"] / WEIGHTS == pytest.approx(2, rel=0.01)
+    assert 0.5 < estimate(lora=True, load_in_4bit=True)["weights"] / WEIGHTS < 0.8
+    half, whole = estimate(freeze_trainable_layers=16), estimate()
+    assert half["optimizer"] / whole["optimizer"] == pytest.approx(0.48, abs=0.01)
+
+
+def test_a_run_that_will_not_fit_is_told_keys_that_do(estimate, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(logging.getLogger("paddle_sft.workflows.inspect"), "warning", warnings.append)
+    monkeypatch.setattr(fitting, "free_host_memory", lambda: 10**10)
+    estimate()
+    assert "10.0 GB free for it; it would fit with lora: true, load_in_4bit: true (" in warnings.pop()
+    assert sum(estimate(lora=True, load_in_4bit=True).values()) < 10**10
+    assert not warnings
+
+
+def test_a_containers_limit_bounds_the_free_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(fitting, "_CGROUP", tmp_path)
+    for name, text in {"max": "9000", "current": "5000", "stat": "anon 4000\nfile 1000\n"}.items():
+        (tmp_path / f"memory.{name}").write_text(text)
+    monkeypatch.setattr(fitting.psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=300))
+    assert fitting.free_host_memory() == 5300
+
+
+def test_lean_activations_keep_the_loss_and_nearly_the_gradient(llama, monkeypatch):
+    def history():
+        (trainer := make_trainer(llama, toys.random_rows(4), lora=True, bf16=True, max_steps=2)).train()
+        return [logged(trainer.state.log_history, name) for name in ("loss", "grad_norm")]
+
+    losses, norms = history()
+    monkeypatch.setattr(activations, "LEAN_FROM_WIDTH", 1)
+    lean_losses, lean_norms = history()
+    assert lean_losses[0] == losses[0]
+    assert lean_norms == pytest.approx(norms, rel=5e-3)
+    assert lean_norms != norms
 
 
 def test_running_out_of_memory_names_the_keys_that_help(llama, tmp_path, capfd, monkeypatch):

@@ -46,7 +46,7 @@ class Memo:
 class DecoderLayer(nn.Layer):
     def __init__(self, spec: LayerSpec, index: int) -> None:
         super().__init__()
-        self.spec, self.index = spec, index
+        self.spec, self.index, self.is_lean = spec, index, False
         # The ranks among which each branch is split, and the `Memo.seed` of the running pass.
         self.group, self.seed = Group(), 0
         for part in spec.parts():
@@ -75,7 +75,13 @@ class DecoderLayer(nn.Layer):
         return self.add_branch(hidden, output, spec.mlp_output_norm, key=1), whole_from_region(statistics, self.group)
 
     def branch_input(self, hidden: paddle.Tensor, norm: NormSpec | None) -> paddle.Tensor:
-        return enter_region(self._sub_layers[norm.name](hidden) if norm else hidden, self.group)
+        if not norm:
+            return enter_region(hidden, self.group)
+        normed = (module := self._sub_layers[norm.name])(hidden)
+        if self.is_lean and paddle.is_grad_enabled() and not module._forward_post_hooks:
+            # For `linear`. The norm keeps its input anyway.
+            normed.recipe = module.forward, hidden
+        return enter_region(normed, self.group)
 
     def add_branch(
         self, hidden: paddle.Tensor, output: paddle.Tensor, norm: NormSpec | None = None, key: int = 0

@@ -6,7 +6,7 @@ import paddle
 import paddle.nn.functional as F
 from paddle import nn
 
-from paddle_sft.kernels.swiglu import swiglu
+from paddle_sft.kernels.swiglu import lean_swiglu, swiglu
 from paddle_sft.models.modules.basic import add_part
 from paddle_sft.models.spec import ClampedGate, MLPSpec
 
@@ -16,7 +16,7 @@ _ACTIVATIONS = {"silu": F.silu, "gelu_tanh": partial(F.gelu, approximate=True), 
 class GatedMLP(nn.Layer):
     def __init__(self, spec: MLPSpec) -> None:
         super().__init__()
-        self.spec = spec
+        self.spec, self.is_lean = spec, False
         for part in spec.parts():
             add_part(self, part)
 
@@ -35,4 +35,6 @@ class GatedMLP(nn.Layer):
         if isinstance(activation, ClampedGate):
             gate, up = gate.clip(max=activation.limit), up.clip(-activation.limit, activation.limit)
             return (up + 1) * gate * F.sigmoid(gate * activation.slope)
-        return swiglu(gate, up) if activation == "silu" else _ACTIVATIONS[activation](gate) * up
+        if activation == "silu":
+            return (lean_swiglu if self.is_lean else swiglu)(gate, up)
+        return _ACTIVATIONS[activation](gate) * up
