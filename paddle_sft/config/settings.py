@@ -64,6 +64,15 @@ class SFTConfig(
 
     _origin: _Origin = PrivateAttr(_Origin())
 
+    @property
+    def adapts_small_base(self) -> bool:
+        """LoRA on a 16-bit or quantized base, beside which activations are much of the memory."""
+        return bool((self.lora or self.lora_path) and (self.bf16 or self.load_bits) and not self.fuses_update)
+
+    def pass_limit(self, on_cpu: bool, trains: bool = True) -> int:
+        is_halved = on_cpu and trains and self.adapts_small_base and not self.max_tokens_per_pass
+        return super().pass_limit(on_cpu, trains) // (2 if is_halved else 1)
+
     def __init__(self, /, **settings: Any) -> None:
         draft = draft_of([settings], SFTConfig.model_fields)
         self._fill(draft)

@@ -34,11 +34,11 @@ from paddle_sft.optim.lomo import FusedUpdate
 from paddle_sft.optim.schedules import create_schedule
 from paddle_sft.optim.update import Update
 from paddle_sft.parallel.device import device_kind
-from paddle_sft.training.activations import is_lean
 from paddle_sft.parallel.pipeline import Pipeline
 from paddle_sft.parallel.topology import SAME_SETTINGS_EVERYWHERE, join_ranks
 from paddle_sft.quantization.data import CalibrationRows
 from paddle_sft.training import calibrating
+from paddle_sft.training.activations import is_lean
 from paddle_sft.training.arguments import config_of, training_arguments
 from paddle_sft.training.best import KeepBest
 from paddle_sft.training.callbacks import Progress

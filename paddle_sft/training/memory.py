@@ -61,9 +61,15 @@ def estimate_memory(
     logits = min(trained_tokens * architecture.vocab_size, LOGITS_PER_CHUNK if on_cpu else LOGITS_PER_ACCELERATOR_CHUNK)
     # 16-bit logits are widened. The head's gradient waits for the embedding's, and both are whole tables.
     # A cap keeps its slopes beside them.
-    passing = ((6 if is_16_bit else 4) + 4 * bool(architecture.logit_cap)) * logits 
+    passing = ((6 if is_16_bit else 4) + 4 * bool(architecture.logit_cap)) * logits
     tables = 8 * table * any(map(source.trains, table_names(architecture)))
-    kept_for_backward = Activations(2 if is_16_bit else 4, degrees.tensor, on_cpu, dataset.examples.records["length"], on_cpu and is_lean(config, architecture))
+    kept_for_backward = Activations(
+        2 if is_16_bit else 4,
+        degrees.tensor,
+        on_cpu,
+        dataset.examples.records["length"],
+        on_cpu and is_lean(config, architecture),
+    )
     saved = tokens * kept_for_backward.of_token(architecture, config.recompute) * _share_of_layers_trained(source)
     is_one_pass = config.gradient_accumulation_steps == 1 and tokens < config.pass_limit(on_cpu)
     if is_one_pass and stage < 2 and not on_cpu:
