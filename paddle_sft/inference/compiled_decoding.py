@@ -33,7 +33,7 @@ _IMPLEMENTED: Implemented = {
 def can_decode_compiled(model: ParallelDecoder) -> bool:
     """The operators that it is made of must have passed their checks. It runs no hooks, and LoRA is one."""
     topology, layers = model.topology, model.sublayers(include_self=True)
-    hidden = paddle.to_tensor([0.0], "float32", model.parameters()[0].place)
+    hidden = paddle.zeros([1], "float32")
     operators = rms_norm, few_rows_matmul, narrow_matmul, rotate, attend_cached, swiglu
     return (
         topology.world.size == topology.data.size
