@@ -49,6 +49,11 @@ class LoraKeys(Keys):
             return {**settings, "model_name_or_path": settings["lora_path"]}
         return settings
 
+    @field_validator("load_in_4bit", "load_in_8bit", mode="before")
+    @classmethod
+    def _empty_is_off(cls, value: object) -> object:
+        return value or False
+
     @field_validator("lora_target_modules", "new_special_tokens", mode="before")
     @classmethod
     def _one_or_several_with_commas(cls, value: object) -> object:
