@@ -70,8 +70,8 @@ class SFTConfig(
         return bool((self.lora or self.lora_path) and (self.bf16 or self.load_bits) and not self.fuses_update)
 
     def pass_limit(self, on_cpu: bool, trains: bool = True) -> int:
-        is_halved = on_cpu and trains and self.adapts_small_base and not self.max_tokens_per_pass
-        return super().pass_limit(on_cpu, trains) // (2 if is_halved else 1)
+        is_shorter = on_cpu and trains and self.adapts_small_base and not self.max_tokens_per_pass
+        return super().pass_limit(on_cpu, trains) // (3 if is_shorter else 1)
 
     def __init__(self, /, **settings: Any) -> None:
         draft = draft_of([settings], SFTConfig.model_fields)
