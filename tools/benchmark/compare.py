@@ -12,7 +12,8 @@ import tempfile
 import time
 from itertools import cycle, islice
 
-from contest import ENVIRONMENT, Contestant, check_agreement, hold, print_rows
+from contest import OURS, Contestant, check_agreement, hold, print_rows, start_with_all_threads
+from real_size import RealSize, print_estimate
 
 from paddle_sft import PackedDataset, SFTConfig, load_dataset
 from paddle_sft.commands.process import start_paddle
@@ -21,7 +22,7 @@ from paddle_sft.data.prompts import encode_prompts
 from paddle_sft.loading.description import model_source
 from paddle_sft.models.shapes import linear_shapes
 
-ROWS_PER_STEP, OURS = 8, "paddle_sft"
+ROWS_PER_STEP = 8
 SPLITS = [{"rows_per_batch": rows} for rows in (1, 2, 4)]
 
 
@@ -61,7 +62,8 @@ class Benchmark:
             print("| full fine-tune, bfloat16 | not measured: this device has no bfloat16 | | | |")
             return
         peer = Contestant("TRL", ".venv-trl", "torch_peers.py", "trl_trainer", {"bf16": True})
-        self._train("full fine-tune, bfloat16", {"bf16": True}, [self._best(peer, SPLITS)], 2e-2)
+        plain = Contestant(f"{OURS} in float32", None, "ours.py", "train", self.training)
+        self._train("full fine-tune, bfloat16", {"bf16": True}, [self._best(peer, SPLITS), plain], 2e-2)
 
     def lora(self) -> None:
         peer = Contestant("TRL with peft", ".venv-trl", "torch_peers.py", "trl_trainer", {"lora": True})
@@ -127,6 +129,7 @@ class Benchmark:
         own = self.training | settings | {"max_tokens_per_pass": self.options.max_tokens_per_pass}
         reports = hold([Contestant(OURS, None, "ours.py", "train", own), *peers], self.options.rounds)
         print_rows(work, reports)
+        print_estimate(own, reports)
         check_agreement(reports, tolerance)
         return statistics.median(report["speed"] for report in reports[OURS])
 
@@ -162,10 +165,9 @@ def has_bfloat16() -> bool:
 
 
 def matmul_rate(size: int = 2048) -> float:
-    start_paddle()
+    start_with_all_threads()
     import paddle
 
-    paddle.base.core.set_num_threads(int(ENVIRONMENT["OMP_NUM_THREADS"]))
     matrix, best = paddle.rand([size, size]), math.inf
     for _ in range(20):
         started = time.perf_counter()
@@ -175,7 +177,7 @@ def matmul_rate(size: int = 2048) -> float:
 
 
 if __name__ == "__main__":
-    parts = [name for name in vars(Benchmark) if not name.startswith("_")]
+    parts = [name for name in (*vars(Benchmark), *vars(RealSize)) if not name.startswith("_")]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -186,6 +188,7 @@ if __name__ == "__main__":
     parser.add_argument("--tune", action="store_true", help="first try each peer's batch splits, and use its fastest")
     arguments = parser.parse_args()
     benchmark = Benchmark(arguments)
+    real_size = RealSize(benchmark.model, benchmark.examples, arguments.rounds)
     print("| work | who | tokens/s: median (range) | peak GB | our speed over theirs |\n|---|---|---|---|---|")
     for part in arguments.only:
-        getattr(benchmark, part)()
+        getattr(real_size if part in vars(RealSize) else benchmark, part)()

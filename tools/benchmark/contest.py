@@ -11,9 +11,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-from paddle_sft.commands.process import choose_mkl_path, thread_count
+from paddle_sft.commands.process import choose_mkl_path, start_paddle, thread_count
 
-HERE = Path(__file__).parent
+HERE, OURS = Path(__file__).parent, "paddle_sft"
 choose_mkl_path()
 # Taken now: once this process imports Paddle, that sets OMP_NUM_THREADS to 1.
 ENVIRONMENT = {
@@ -31,6 +31,14 @@ class Contestant(NamedTuple):
     script: str
     job: str
     settings: dict
+
+
+def start_with_all_threads() -> None:
+    """For a measurement in this process."""
+    start_paddle()
+    import paddle
+
+    paddle.base.core.set_num_threads(int(ENVIRONMENT["OMP_NUM_THREADS"]))
 
 
 def hold(contestants: list[Contestant], rounds: int, warm_up: bool = True) -> dict[str, list[dict]]:
@@ -77,5 +85,5 @@ def print_rows(work: str, reports: dict[str, list[dict]]) -> None:
     ours = next(iter(reports.values()))
     for name, own in reports.items():
         ratios = [a["speed"] / b["speed"] for a, b in zip(ours, own, strict=True)]
-        cells = work, name, spread([r["speed"] for r in own], ",.0f"), f"{own[-1]['peak_gb']:.2f}"
+        cells = work, name, spread([r["speed"] for r in own], ",.1f"), f"{own[-1]['peak_gb']:.2f}"
         print(f"| {' | '.join(cells)} | {'' if own is ours else spread(ratios, '.2f')} |", flush=True)

@@ -34,14 +34,14 @@ def train(model, steps, learning_rate, **settings):
     SFTTrainer(model=model, tokenizer=tokenizer, args=config, train_dataset=rows, callbacks=[Turns()]).train()
 
 
-def generate(model, prompts, new_tokens):
+def generate(model, prompts, new_tokens, **settings):
     start_paddle()
     from paddle_sft import load_model
     from paddle_sft.data.prompts import Prompt
     from paddle_sft.evaluation.generation import sample_answers
 
     (model, tokenizer), config = (
-        load_model(model),
+        load_model(model, **settings),
         SFTConfig(max_new_tokens=new_tokens, per_device_eval_batch_size=len(prompts)),
     )
     while True:

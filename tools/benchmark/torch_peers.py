@@ -10,8 +10,8 @@ import turns
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def load(model):
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).to(DEVICE)
+def load(model, dtype="float32"):
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype)).to(DEVICE)
 
 
 def padded(rows, fill, side="right"):
@@ -19,9 +19,20 @@ def padded(rows, fill, side="right"):
     return torch.nn.utils.rnn.pad_sequence(tensors, True, fill, padding_side=side).to(DEVICE)
 
 
-def bare_loop(model, steps, learning_rate, rows_per_batch):
-    model = load(model).train()
-    optimizer = torch.optim.AdamW(model.parameters(), learning_rate, weight_decay=0.0, fused=True)
+def lora_config():
+    import peft
+
+    return peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")
+
+
+def bare_loop(model, steps, learning_rate, rows_per_batch, lora=False, dtype="float32"):
+    model = load(model, dtype)
+    if lora:
+        import peft
+
+        model = peft.get_peft_model(model, lora_config())
+    trained_weights = [weight for weight in model.train().parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(trained_weights, learning_rate, weight_decay=0.0, fused=True)
     for rows in steps:
         trained, step_loss = sum(label >= 0 for row in rows for label in row["labels"]), 0.0
         for batch in (rows[start : start + rows_per_batch] for start in range(0, len(rows), rows_per_batch)):
@@ -43,7 +54,6 @@ def trl_config(bf16=False, **settings):
 
 
 def trl_trainer(model, steps, learning_rate, rows_per_batch, lora=False, bf16=False):
-    import peft
     import trl
 
     class Turns(transformers.TrainerCallback):
@@ -62,7 +72,7 @@ def trl_trainer(model, steps, learning_rate, rows_per_batch, lora=False, bf16=Fa
         load(model),
         trl_config(bf16, learning_rate=learning_rate, lr_scheduler_type="constant", logging_steps=1, **split),
         train_dataset=datasets.Dataset.from_list([row for step in steps for row in step]),
-        peft_config=peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear") if lora else None,
+        peft_config=lora_config() if lora else None,
         callbacks=[Turns()],
     ).train()
 
