@@ -3,13 +3,12 @@
 import json
 import math
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
-from contest import ENVIRONMENT, HERE, OURS, Contestant, check_agreement, hold, print_rows, start_with_all_threads
+from contest import OURS, Contestant, check_agreement, hold, print_rows, start_with_all_threads
+from random_model import write_random_model
 from update_rules import run as run_command
 
 from paddle_sft import SFTConfig
@@ -61,8 +60,9 @@ class RealSize:
     def llama_8b(self) -> None:
         row = {"input_ids": [token for example in self.examples for token in example["input_ids"]][:512]}
         with tempfile.TemporaryDirectory() as folder:
-            write_random_model(Path(folder), LLAMA_3_8B, Path(self.small))
-            run = {"model": folder, "steps": [[row]], "learning_rate": 2e-5, **QLORA}
+            Path(folder, "config.json").write_text(json.dumps(LLAMA_3_8B))
+            write_random_model(Path(folder, "config.json"), Path(folder, "model"), self.small)
+            run = {"model": f"{folder}/model", "steps": [[row]], "learning_rate": 2e-5, **QLORA}
             reports = hold([Contestant(OURS, None, "ours.py", "train", run)], 1, warm_up=False)
             print_rows("8B QLoRA, one row of 512", reports)
             print_estimate(run, reports)
@@ -98,13 +98,6 @@ class RealSize:
 
 def large_model() -> str:
     return str(model_folder(LARGE, DESCRIPTION_FILES + WEIGHT_FILES))
-
-
-def write_random_model(folder: Path, config: dict, tokenizer: Path) -> None:
-    (folder / "config.json").write_text(json.dumps(config))
-    for file in tokenizer.glob("tokenizer*.json"):
-        (folder / file.name).write_bytes(file.read_bytes())
-    subprocess.run([sys.executable, HERE / "random_model.py", folder], check=True, env=ENVIRONMENT)
 
 
 def write_rows(file: Path, rows: list[dict]) -> Path:
