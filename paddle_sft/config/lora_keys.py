@@ -59,11 +59,6 @@ class LoraKeys(Keys):
     def _one_or_several_with_commas(cls, value: object) -> object:
         return name_list(value)
 
-    @field_validator("load_in_4bit", "load_in_8bit", mode="before")
-    @classmethod
-    def _null_is_off(cls, value: object) -> object:
-        return False if value is None else value
-
     @field_validator("lora_modules_to_save", mode="before")
     @classmethod
     def _empty_is_none(cls, value: object) -> object:

@@ -106,8 +106,7 @@ def _log_rounding(source: ModelSource) -> None:
 
 
 def _kept_as_stored(config: SFTConfig, source: ModelSource) -> Which | None:
-    """Widening is exact, so a quantized model, which is chosen for its size, needs no key."""
-    if device_kind() != "cpu" or not (config.bf16 or source.architecture.quantization):
+    if device_kind() != "cpu" or not (config.bf16 or source.rounding):
         return None
     return "frozen" if config.do_train else "all"
 

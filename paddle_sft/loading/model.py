@@ -1,6 +1,6 @@
 """`LanguageModel`: a decoder that reads and writes its folders, and is called as PaddleNLP's models are."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -26,10 +26,10 @@ from paddle_sft.models.decoder import Scores
 from paddle_sft.models.layouts import Layout
 from paddle_sft.models.model_files import FolderForm, open_model
 from paddle_sft.models.parallelize import ParallelDecoder
-from paddle_sft.models.parameters import count_not_finite, load_weights, whole_weights
+from paddle_sft.models.parameters import count_not_finite, dtype_name, load_weights, whole_weights
 from paddle_sft.models.spec import ModelSpec
 from paddle_sft.models.splitting import check_splits
-from paddle_sft.models.storage import Which, hold_as_stored, return_freed_memory
+from paddle_sft.models.storage import Which, hold_as_stored, return_freed_memory, widen
 from paddle_sft.parallel.sharding import SlicedModel
 from paddle_sft.parallel.topology import Topology
 from paddle_sft.peft.lora import Adapter
@@ -140,7 +140,20 @@ class LanguageModel(ParallelDecoder):
             return self.adapter.load(folder)
         if (folder / ADAPTER_CONFIG).exists():
             raise SettingError("lora", f"{folder} was trained with LoRA; restore its keys to continue it")
-        load_weights(self, open_model(folder, self.architecture))
+        files, held = open_model(folder, self.architecture), self.named_parameters()
+        # A frozen weight is in a checkpoint too, in float32, but has not changed.
+        widen(
+            weight
+            for name, weight in held
+            if not (weight.stop_gradient or files.stored_type(name) == dtype_name(weight))
+        )
+        load_weights(self, files)
+
+    def set_state_dict(self, state_dict: Mapping[str, Any], *given: Any, **named: Any) -> Any:
+        """On a CPU, a weight that is held in 16 bits becomes float32 for values that are."""
+        is_wide = {name for name, value in state_dict.items() if str(getattr(value, "dtype", "")).endswith("float32")}
+        widen(weight for name, weight in self.named_parameters() if name in is_wide)
+        return super().set_state_dict(state_dict, *given, **named)
 
     def save_pretrained(
         self,

@@ -24,10 +24,12 @@ def with_rounded_layers(architecture: ModelSpec, scheme: Scheme, own_weights: Co
     if architecture.notes:
         raise SettingError(key, f"does not work with {', '.join(architecture.notes)}; remove the key")
     linears, always_float = linears_and_float_layers(architecture)
+    # peft has a mixture's experts as one tensor, so they stay float together.
+    whole_mixtures = {linear.unit for linear in linears if linear.is_expert and f"{linear.name}.weight" in own_weights}
     schemes = {
         linear.name: replace(scheme, group_size=None) if linear.inputs % (scheme.group_size or 1) else scheme
         for linear in linears
-        if f"{linear.name}.weight" not in own_weights
+        if f"{linear.name}.weight" not in own_weights and linear.unit not in whole_mixtures
     }
     if not schemes:
         raise SettingError(key, "finds no layer to quantize, since the adapter holds them all whole; remove the key")

@@ -16,6 +16,8 @@ _KEYS_LEFT_OFF: dict[str, object] = {
     "tensor_parallel_degree": 1,
     "pipeline_parallel_degree": 1,
     "sharding": None,
+    "load_in_4bit": False,
+    "load_in_8bit": False,
     "bf16": False,
     "fp16": False,
 }

@@ -14,6 +14,7 @@ from paddle_sft.datasets.packed import PackedDataset
 from paddle_sft.errors import InputError
 from paddle_sft.loading.description import model_source
 from paddle_sft.loading.source import ModelSource
+from paddle_sft.models.splitting import check_splits
 from paddle_sft.training.memory import estimate_memory
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -64,6 +65,7 @@ def lack_of_memory(
             of_model = tuple(key for key in keys if key in ("lora", "load_in_4bit"))
             if of_model and of_model not in sources:
                 sources[of_model] = model_source(changed, settle="never")
+            check_splits(sources[of_model].architecture, degrees)
             if changed.load_bits and not sources[of_model].adapter:
                 continue
             if (size := sum(estimate_memory(sources[of_model], dataset, changed, degrees, on_cpu))) <= free:

@@ -48,7 +48,10 @@ def estimate_memory(
     adapter = source.adapter.trained_values(architecture) if source.adapter else 0
     in_adapter = source.adapter.whole if source.adapter and not source.trains_base else {}
     base = sum(math.prod(shape) for name, shape in shapes.items() if source.trains(name) and name not in in_adapter)
-    weight_bytes = 2 if is_16_bit and not base else trained_bytes
+    # Under stage 3, what is trained whole beside an adapter keeps the base in float32.
+    weight_bytes = (
+        2 if is_16_bit and not (base or (stage == 3 and any(map(source.trains, in_adapter)))) else trained_bytes
+    )
     frozen_bytes = 2 if on_cpu and _stays_in_16_bits(architecture, config) else weight_bytes
     # Autocast makes a 16-bit copy of each weight, which the backward pass keeps. Stage 3 casts only its slices.
     is_cast = is_16_bit and weight_bytes == 4
@@ -96,7 +99,7 @@ def estimate_memory(
 def _stays_in_16_bits(architecture: ModelSpec, config: SFTConfig) -> bool:
     """On a CPU. The type that `config.json` names stands in for that of the files."""
     stored = architecture.source.get("dtype") or architecture.source.get("torch_dtype")
-    return bool(config.bf16 or architecture.quantization) and stored in ("bfloat16", "float16")
+    return bool(config.bf16 or config.load_bits) and stored in ("bfloat16", "float16")
 
 
 def _share_of_layers_trained(source: ModelSource) -> float:
@@ -124,6 +127,7 @@ def _saved_by_packing(architecture: ModelSpec, weight_bytes: int) -> float:
     shapes = linear_shapes(architecture)
     return sum(
         shapes[name].outputs
-        * (shapes[name].inputs * (weight_bytes - scheme.bits / 8) - 4 * scheme.groups(shapes[name].inputs))
+        * (inputs * (weight_bytes - scheme.bits / 8) - (4 if scheme.symmetric else 5) * scheme.groups(inputs))
         for name, scheme in linear_schemes(architecture).items()
+        for inputs in [shapes[name].inputs]
     )

@@ -118,3 +118,21 @@ def test_a_table_is_read_in_blocks_also_when_it_grows(folder, dtype, monkeypatch
     assert max(sizes) == 7
     np.testing.assert_array_equal(table[:new], stored[:new].astype("float32"))
     np.testing.assert_allclose(table[new], table[:new].mean(0), atol=1e-6)
+
+
+@pytest.mark.parametrize("way", ["load_checkpoint", "set_state_dict"])
+def test_float32_values_are_not_rounded_into_a_16_bit_weight(folder, tmp_path, way):
+    (trainer := make_trainer(folder, ROWS, max_steps=1, learning_rate=1e-4)).train()
+    trainer.model.save_pretrained(tmp_path)
+    model, _ = load_model(folder, bf16=True, do_train=False)
+    getattr(model, way)(tmp_path if way == "load_checkpoint" else trainer.model.state_dict())
+    for ours, tuned in zip(model.parameters(), trainer.model.parameters(), strict=True):
+        np.testing.assert_array_equal(ours.numpy(), tuned.numpy())
+
+
+def test_a_loop_of_ones_own_can_widen_the_model(folder):
+    model, _ = load_model(folder, bf16=True, do_train=False)
+    before = logits(model)
+    model.float()
+    assert set(types(model).values()) == {"float32"}
+    np.testing.assert_allclose(logits(model), before, atol=1e-5)

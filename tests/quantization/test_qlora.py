@@ -171,3 +171,11 @@ def test_a_base_that_cannot_be_rounded_is_refused(llama, refusal, tmp_path):
 )
 def test_other_tools_names_ask_for_the_same(settings, bits):
     assert SFTConfig(**settings).load_bits == bits
+
+
+def test_a_mixture_stays_float_if_an_adapter_holds_one_of_its_experts(tmp_path):
+    adapter = {"lora": True, "lora_target_modules": "q_proj", "lora_modules_to_save": "experts.0"}
+    model, _ = load_model(write_family(tmp_path, "qwen3_moe"), load_in_8bit=True, **adapter)
+    packed = [name for name, _ in packed_layers(model)]
+    assert packed
+    assert not [name for name in packed if ".experts." in name]

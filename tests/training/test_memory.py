@@ -2,6 +2,7 @@ import json
 import logging
 from types import SimpleNamespace
 
+import numpy as np
 import paddle
 import pytest
 
@@ -9,7 +10,7 @@ from paddle_sft.commands.main import main
 from paddle_sft.errors import RunError
 from paddle_sft.training import activations, fitting
 from tests.support import toys
-from tests.support.running import flags, logged, make_trainer
+from tests.support.running import flags, logged, make_trainer, needs_compiled_operators
 
 LLAMA_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "vocab_size": 32000}
 LLAMA_7B |= {"num_attention_heads": 32, "num_key_value_heads": 32}
@@ -64,6 +65,9 @@ def test_a_run_that_will_not_fit_is_told_keys_that_do(estimate, monkeypatch):
     assert "10.0 GB free for it; it would fit with lora: true, load_in_4bit: true (" in warnings.pop()
     assert sum(estimate(lora=True, load_in_4bit=True).values()) < 10**10
     assert not warnings
+    monkeypatch.setattr(fitting, "free_host_memory", lambda: 2 * 10**10)
+    estimate(lora=True, tensor_parallel_degree=2)
+    assert "load_in_4bit" not in warnings.pop()
 
 
 def test_a_containers_limit_bounds_the_free_memory(tmp_path, monkeypatch):
@@ -74,17 +78,31 @@ def test_a_containers_limit_bounds_the_free_memory(tmp_path, monkeypatch):
     assert fitting.free_host_memory() == 5300
 
 
-def test_lean_activations_keep_the_loss_and_nearly_the_gradient(llama, monkeypatch):
-    def history():
-        (trainer := make_trainer(llama, toys.random_rows(4), lora=True, bf16=True, max_steps=2)).train()
-        return [logged(trainer.state.log_history, name) for name in ("loss", "grad_norm")]
+@needs_compiled_operators
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_lean_activations_keep_the_loss_and_nearly_the_gradient(llama, monkeypatch, is_hooked):
+    def trained():
+        """With this epsilon, an update is proportional to the gradient."""
+        steps = {"max_steps": 1, "adam_epsilon": 1e4, "learning_rate": 1e4, "max_grad_norm": 0}
+        trainer = make_trainer(llama, toys.random_rows(4), lora=True, bf16=True, **steps)
+        adapter = {name: weight for name, weight in trainer.model.named_parameters() if ".lora_" in name}
+        for weight in adapter.values():
+            weight.set_value(np.random.default_rng(0).normal(0, 0.1, weight.shape).astype("float32"))
+        if is_hooked:
+            trainer.model.model.layers["1"].input_layernorm.register_forward_pre_hook(lambda _, given: given[0] + 1)
+        before = {name: weight.numpy() for name, weight in adapter.items()}
+        trainer.train()
+        return logged(trainer.state.log_history, "loss"), {
+            name: adapter[name].numpy() - before[name] for name in before
+        }
 
-    losses, norms = history()
+    losses, updates = trained()
     monkeypatch.setattr(activations, "LEAN_FROM_WIDTH", 1)
-    lean_losses, lean_norms = history()
-    assert lean_losses[0] == losses[0]
-    assert lean_norms == pytest.approx(norms, rel=5e-3)
-    assert lean_norms != norms
+    lean_losses, lean_updates = trained()
+    assert lean_losses == losses
+    for name, update in updates.items():
+        np.testing.assert_allclose(lean_updates[name], update, rtol=0, atol=2e-2 * np.abs(update).max(), err_msg=name)
+    assert any((lean_updates[name] != update).any() for name, update in updates.items())
 
 
 def test_running_out_of_memory_names_the_keys_that_help(llama, tmp_path, capfd, monkeypatch):

@@ -78,7 +78,7 @@ class DecoderLayer(nn.Layer):
         if not norm:
             return enter_region(hidden, self.group)
         normed = (module := self._sub_layers[norm.name])(hidden)
-        if self.is_lean and paddle.is_grad_enabled() and not module._forward_post_hooks:
+        if self.is_lean and paddle.is_grad_enabled() and not (module._forward_pre_hooks or module._forward_post_hooks):
             # For `linear`. The norm keeps its input anyway.
             normed.recipe = module.forward, hidden
         return enter_region(normed, self.group)
