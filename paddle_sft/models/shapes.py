@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 
 from paddle_sft.formats.integer_weight import stored_shapes
 from paddle_sft.formats.quantized_config import Scheme
-from paddle_sft.models.spec import Composite, LinearSpec, ModelSpec, NormSpec, TensorSpec, Weighted
+from paddle_sft.models.spec import Composite, LayerSpec, LinearSpec, ModelSpec, NormSpec, TensorSpec, Weighted
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 POSITIONS, LAYER_EMBEDDING = "model.embed_positions.weight", "model.embed_tokens_per_layer.weight"
@@ -20,8 +21,13 @@ LOGITS_PER_CHUNK, LOGITS_PER_ACCELERATOR_CHUNK = 2**26, 2**28
 
 def layer_modules(architecture: ModelSpec) -> dict[str, Weighted]:
     """What holds the weights of the decoder's layers, by name, such as `model.layers.0.mlp.up_proj`."""
-    layers = enumerate(architecture.layers)
-    return dict(named for index, layer in layers for named in modules_within(layer, f"model.layers.{index}"))
+    return dict(_modules_of(architecture.layers))
+
+
+@lru_cache(maxsize=2)
+def _modules_of(layers: tuple[LayerSpec, ...]) -> dict[str, Weighted]:
+    """A large mixture has tens of thousands, and many parts of a run ask for them."""
+    return dict(named for index, layer in enumerate(layers) for named in modules_within(layer, f"model.layers.{index}"))
 
 
 def modules_within(spec: Composite, path: str) -> Iterator[tuple[str, Weighted]]:

@@ -15,7 +15,7 @@ from paddle_sft.errors import InputError
 from paddle_sft.loading.description import model_source
 from paddle_sft.loading.source import ModelSource
 from paddle_sft.models.splitting import check_splits
-from paddle_sft.training.memory import estimate_memory
+from paddle_sft.training.memory import Counts, estimate_memory
 
 _CGROUP = Path("/sys/fs/cgroup")
 # The limit, the use, and the name of the page cache within it: in cgroups version 2, and in version 1.
@@ -50,7 +50,8 @@ def lack_of_memory(
 ) -> str | None:
     """A warning, if the run will not fit. On a CPU, `ranks_here` share the machine's memory."""
     free = free_host_memory() // ranks_here if on_cpu else free_card_memory()
-    needed = sum(estimate_memory(source, dataset, config, degrees, on_cpu))
+    counts: dict[tuple[str, ...], Counts] = {(): Counts.of(source)}
+    needed = sum(estimate_memory(source, dataset, config, degrees, on_cpu, counts[()]))
     if free is None or needed <= free:
         return None
     changes = dict(_changes(source, config, on_cpu))
@@ -63,12 +64,14 @@ def lack_of_memory(
         with suppress(InputError):
             changed = config.replace(**{key: changes[key] for key in keys})
             of_model = tuple(key for key in keys if key in ("lora", "load_in_4bit"))
+            if changed.load_bits and not (source.adapter or "lora" in keys):
+                continue
             if of_model and of_model not in sources:
                 sources[of_model] = model_source(changed, settle="never")
             check_splits(sources[of_model].architecture, degrees)
-            if changed.load_bits and not sources[of_model].adapter:
-                continue
-            if (size := sum(estimate_memory(sources[of_model], dataset, changed, degrees, on_cpu))) <= free:
+            counts[of_model] = counts.get(of_model) or Counts.of(sources[of_model])
+            size = sum(estimate_memory(sources[of_model], dataset, changed, degrees, on_cpu, counts[of_model]))
+            if size <= free:
                 ways[keys] = size
     listed = "; or with ".join(
         ", ".join(f"{key}: {str(changes[key]).lower()}" for key in keys) + f" ({size / 1e9:.1f} GB)"

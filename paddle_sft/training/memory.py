@@ -37,26 +37,57 @@ class Memory(NamedTuple):
     activations: int
 
 
+class Counts(NamedTuple):
+    """How many values a model has of each kind. Listing a large mixture's weights takes seconds, so it is done once."""
+
+    total: int
+    frozen: int
+    # Those that are trained: in the base, in the adapter, and among the latter whole.
+    base: int
+    adapter: int
+    whole: int
+    # Those that are held as integers, and the bytes that they take with their scales.
+    packed: int
+    packed_bytes: float
+    share_of_layers_trained: float
+
+    @classmethod
+    def of(cls, source: ModelSource) -> "Counts":
+        architecture = source.architecture
+        sizes = {name: math.prod(shape) for name, shape in weight_shapes(architecture).items()}
+        trained = {name: size for name, size in sizes.items() if source.trains(name)}
+        in_adapter = source.adapter.whole if source.adapter and not source.trains_base else {}
+        total, whole = sum(sizes.values()), sum(trained.get(name, 0) for name in in_adapter)
+        return cls(
+            total,
+            total - sum(trained.values()),
+            sum(trained.values()) - whole,
+            source.adapter.trained_values(architecture) if source.adapter else 0,
+            whole,
+            *_packed_values_and_bytes(architecture),
+            _share_of_layers_trained(source),
+        )
+
+
 def estimate_memory(
-    source: ModelSource, dataset: PackedDataset, config: SFTConfig, degrees: Degrees, on_cpu: bool
+    source: ModelSource,
+    dataset: PackedDataset,
+    config: SFTConfig,
+    degrees: Degrees,
+    on_cpu: bool,
+    counts: Counts | None = None,
 ) -> Memory:
-    architecture, stage = source.architecture, degrees.sharding_stage
+    architecture, stage, counts = source.architecture, degrees.sharding_stage, counts or Counts.of(source)
     is_16_bit = (config.bf16 or config.fp16) and not on_cpu
     trained_bytes = 2 if is_16_bit and config.fp16_opt_level == "O2" else 4
-    shapes = weight_shapes(architecture)
-    sizes = [math.prod(shape) for shape in shapes.values()]
-    adapter = source.adapter.trained_values(architecture) if source.adapter else 0
-    in_adapter = source.adapter.whole if source.adapter and not source.trains_base else {}
-    base = sum(math.prod(shape) for name, shape in shapes.items() if source.trains(name) and name not in in_adapter)
+    base, adapter = counts.base, counts.adapter
     # Under stage 3, what is trained whole beside an adapter keeps the base in float32.
-    weight_bytes = (
-        2 if is_16_bit and not (base or (stage == 3 and any(map(source.trains, in_adapter)))) else trained_bytes
-    )
+    weight_bytes = 2 if is_16_bit and not (base or (stage == 3 and counts.whole)) else trained_bytes
     frozen_bytes = 2 if on_cpu and _stays_in_16_bits(architecture, config) else weight_bytes
     # Autocast makes a 16-bit copy of each weight, which the backward pass keeps. Stage 3 casts only its slices.
     is_cast = is_16_bit and weight_bytes == 4
     cast_parts = degrees.shards if stage == 3 else architecture.num_layers if config.recompute else 1
-    casts = 2 * sum(sizes) / cast_parts if is_cast else 0
+    casts = 2 * counts.total / cast_parts if is_cast else 0
     # LOMO keeps nothing for the base, and AdaLomo next to nothing.
     kept = adapter + (0 if config.fuses_update else base)
     tokens, trained_tokens = _largest_pass(dataset, config, on_cpu)
@@ -73,16 +104,15 @@ def estimate_memory(
         dataset.examples.records["length"],
         on_cpu and is_lean(config, architecture),
     )
-    saved = tokens * kept_for_backward.of_token(architecture, config.recompute) * _share_of_layers_trained(source)
+    saved = tokens * kept_for_backward.of_token(architecture, config.recompute) * counts.share_of_layers_trained
     is_one_pass = config.gradient_accumulation_steps == 1 and tokens < config.pass_limit(on_cpu)
     if is_one_pass and stage < 2 and not on_cpu:
         # No gradient exists before the backward pass, which frees the copies and the activations as it goes.
         freed = 4 * kept
         casts, saved = max(0, casts - freed), max(0, saved - max(0, freed - casts) / degrees.tensor / degrees.pipeline)
     activations = saved + tables / degrees.tensor + kept_for_backward.of_long_row(architecture)
-    frozen = sum(math.prod(shape) for name, shape in shapes.items() if not source.trains(name))
-    weights = frozen * frozen_bytes + base * weight_bytes + adapter * trained_bytes
-    weights -= round(_saved_by_packing(architecture, frozen_bytes))
+    weights = (counts.frozen - counts.packed) * frozen_bytes + counts.packed_bytes
+    weights += base * weight_bytes + adapter * trained_bytes
 
     def share(total: float, sharded_from: int) -> int:
         return round(total / degrees.tensor / degrees.pipeline / (degrees.shards if stage >= sharded_from else 1))
@@ -123,11 +153,12 @@ def _largest_pass(dataset: PackedDataset, config: SFTConfig, on_cpu: bool) -> tu
     return round(tokens), round(tokens * stat["trained_tokens"] / stat["tokens"])
 
 
-def _saved_by_packing(architecture: ModelSpec, weight_bytes: int) -> float:
-    shapes = linear_shapes(architecture)
-    return sum(
-        shapes[name].outputs
-        * (inputs * (weight_bytes - scheme.bits / 8) - (4 if scheme.symmetric else 5) * scheme.groups(inputs))
-        for name, scheme in linear_schemes(architecture).items()
-        for inputs in [shapes[name].inputs]
-    )
+def _packed_values_and_bytes(architecture: ModelSpec) -> tuple[int, float]:
+    values, size = 0, 0.0
+    shapes = linear_shapes(architecture) if architecture.quantization else {}
+    for name, scheme in linear_schemes(architecture).items():
+        inputs, outputs = shapes[name].inputs, shapes[name].outputs
+        values += inputs * outputs
+        # A group has a float32 scale, and perhaps a zero point.
+        size += outputs * (inputs * scheme.bits / 8 + (4 if scheme.symmetric else 5) * scheme.groups(inputs))
+    return values, size

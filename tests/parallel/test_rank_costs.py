@@ -72,6 +72,8 @@ def save_and_count(model, home, is_shared):
         again = make_trainer(model, toys.random_rows(8), output_dir="again", **settings)
         with pytest.raises(InputError, match="on the node of rank 1, out/checkpoint-1 is from another run"):
             again.train("out/checkpoint-1")
+        if rank == "1":
+            shutil.rmtree("out/checkpoint-1")
 
 
 @pytest.fixture(scope="module")
