@@ -1,5 +1,6 @@
 """A step of generation with one compiled call a layer, for a plain model on a CPU."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -39,7 +40,7 @@ def can_decode_compiled(model: ParallelDecoder) -> bool:
         topology.world.size == topology.data.size
         and topology.degrees.sharding_stage < 3
         and all(operator.form_for(hidden) is operator.forms["cpu"] for operator in operators)
-        and not switches_outside(model.architecture, _IMPLEMENTED)
+        and not switches_outside(replace(model.architecture, quantization=None), _IMPLEMENTED)
         and all(len({norm.epsilon for norm in _norms(spec).values()}) == 1 for spec in set(model.architecture.layers))
         and not any(layer._forward_pre_hooks or layer._forward_post_hooks for layer in layers)
     )

@@ -87,6 +87,15 @@ def test_dense_families_like_llama_decode_compiled(tmp_path, family):
     assert can_decode_compiled(model) == (has_compiled_operators() and family != "mixtral")
 
 
+@pytest.mark.parametrize("key", ["load_in_4bit", "load_in_8bit"])
+def test_a_model_that_is_loaded_as_integers_decodes_compiled(llama, key):
+    model, sampler = load_model(llama, do_train=False, **{key: True})[0], Greedy()
+    assert can_decode_compiled(model) == has_compiled_operators()
+    with model.evaluating():
+        (answer,) = continue_prompts(model, [IDS], [sampler], set(), 6)
+    np.testing.assert_allclose(sampler.seen, logits_of(model, IDS + answer)[len(IDS) - 1 : -1], atol=1e-4)
+
+
 @pytest.mark.parametrize("switch", UNKNOWN)
 def test_a_switch_that_no_list_names_is_never_computed_as_llama(switch):
     model = random_model(replace(PLAIN, layers=(LAYER, UNKNOWN[switch])))

@@ -41,7 +41,7 @@ def generate(model, prompts, new_tokens, **settings):
     from paddle_sft.evaluation.generation import sample_answers
 
     (model, tokenizer), config = (
-        load_model(model, **settings),
+        load_model(model, do_train=False, **settings),
         SFTConfig(max_new_tokens=new_tokens, per_device_eval_batch_size=len(prompts)),
     )
     while True:

@@ -3,6 +3,7 @@
 import json
 import math
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -13,6 +14,7 @@ from update_rules import run as run_command
 
 from paddle_sft import SFTConfig
 from paddle_sft.config.hub import DESCRIPTION_FILES, WEIGHT_FILES, model_folder
+from paddle_sft.data.tokenizer import Tokenizer
 from paddle_sft.workflows.inspect import inspect
 
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -27,6 +29,8 @@ LLAMA_3_8B = {
     "max_position_embeddings": 8192,
     "rope_theta": 500_000.0,
 }
+# Every form of the models goes on with this, and none stops.
+_ENDLESS = "1, 2, 3, 4,"
 QLORA = {"lora": True, "load_in_4bit": True}
 
 
@@ -71,8 +75,10 @@ class RealSize:
         """From a short prompt, so that nearly all of the time goes to new tokens."""
         forms = {"int4": {"load_in_4bit": True}, "float32": {}, "16 bits": {"bf16": True}}
         for size, model in {"135M": self.small, "1.7B": large_model()}.items():
-            job = {"model": model, "prompts": [self.examples[0]["input_ids"][:3]], "new_tokens": 32}
+            job = {"model": model, "prompts": [Tokenizer(Path(model)).encode(_ENDLESS)], "new_tokens": 32}
             reports = hold([Contestant(n, None, "ours.py", "generate", job | f) for n, f in forms.items()], self.rounds)
+            if any(len(report["check"][0]) < 32 for own in reports.values() for report in own):
+                sys.exit("an answer stopped early, so the speeds cannot be compared")
             print_rows(f"{size}, new tokens at batch 1", reports)
             weights = estimate({"model": model, "steps": [self.examples[:1]], **QLORA})["parts"]["weights"]
             used, rate = weights * statistics.median(report["speed"] for report in reports["int4"]), read_rate()
