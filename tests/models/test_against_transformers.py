@@ -23,7 +23,7 @@ def major(request):
 
 @pytest.fixture(scope="module")
 def names(major, request):
-    """Of the cases that this session runs."""
+    """Of the cases that were selected."""
     selected = [item.callspec.params for item in request.session.items if item.path == request.path]
     return list(dict.fromkeys(params["name"] for params in selected if params["major"] == major))
 
