@@ -65,9 +65,14 @@ class SFTConfig(
     _origin: _Origin = PrivateAttr(_Origin())
 
     @property
+    def keeps_16_bits(self) -> bool:
+        """Whether a CPU leaves the weights that are not trained in the type of their files."""
+        return bool(self.bf16 or self.load_bits)
+
+    @property
     def adapts_small_base(self) -> bool:
         """LoRA on a 16-bit or quantized base, beside which activations are much of the memory."""
-        return bool((self.lora or self.lora_path) and (self.bf16 or self.load_bits) and not self.fuses_update)
+        return bool((self.lora or self.lora_path) and self.keeps_16_bits and not self.fuses_update)
 
     def pass_limit(self, on_cpu: bool, trains: bool = True) -> int:
         is_shorter = on_cpu and trains and self.adapts_small_base and not self.max_tokens_per_pass

@@ -79,7 +79,7 @@ def _load(config: SFTConfig) -> tuple[LanguageModel, Tokenizer]:
         topology,
         source,
         trained_dtype,
-        _kept_as_stored(config, source),
+        _kept_as_stored(config),
     )
     if not (config.bf16 or config.fp16):
         _recommend_bfloat16(paddle.get_device())
@@ -105,8 +105,8 @@ def _log_rounding(source: ModelSource) -> None:
         logger.warning(message, trained_on.bits, now, trained_on.bits)
 
 
-def _kept_as_stored(config: SFTConfig, source: ModelSource) -> Which | None:
-    if device_kind() != "cpu" or not (config.bf16 or source.rounding):
+def _kept_as_stored(config: SFTConfig) -> Which | None:
+    if device_kind() != "cpu" or not config.keeps_16_bits:
         return None
     return "frozen" if config.do_train else "all"
 

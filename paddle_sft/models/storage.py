@@ -49,7 +49,7 @@ def widen(weights: Iterable[paddle.Tensor]) -> None:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps the pages of what loading has freed between the weights."""
+    """glibc keeps the pages of a freed tensor, and cannot put an aligned one of the same size there."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -46,11 +46,17 @@ def free_card_memory() -> int | None:
 
 
 def lack_of_memory(
-    source: ModelSource, dataset: PackedDataset, config: SFTConfig, degrees: Degrees, on_cpu: bool, ranks_here: int
+    source: ModelSource,
+    dataset: PackedDataset,
+    config: SFTConfig,
+    degrees: Degrees,
+    on_cpu: bool,
+    ranks_here: int,
+    counted: Counts | None = None,
 ) -> str | None:
     """A warning, if the run will not fit. On a CPU, `ranks_here` share the machine's memory."""
     free = free_host_memory() // ranks_here if on_cpu else free_card_memory()
-    counts: dict[tuple[str, ...], Counts] = {(): Counts.of(source)}
+    counts: dict[tuple[str, ...], Counts] = {(): counted or Counts.of(source)}
     needed = sum(estimate_memory(source, dataset, config, degrees, on_cpu, counts[()]))
     if free is None or needed <= free:
         return None

@@ -129,7 +129,7 @@ def estimate_memory(
 def _stays_in_16_bits(architecture: ModelSpec, config: SFTConfig) -> bool:
     """On a CPU. The type that `config.json` names stands in for that of the files."""
     stored = architecture.source.get("dtype") or architecture.source.get("torch_dtype")
-    return bool(config.bf16 or config.load_bits) and stored in ("bfloat16", "float16")
+    return config.keeps_16_bits and stored in ("bfloat16", "float16")
 
 
 def _share_of_layers_trained(source: ModelSource) -> float:

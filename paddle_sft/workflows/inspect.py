@@ -19,7 +19,7 @@ from paddle_sft.loading.description import model_source, within_context
 from paddle_sft.loading.source import ModelSource
 from paddle_sft.models.shapes import parameter_count
 from paddle_sft.training.fitting import lack_of_memory
-from paddle_sft.training.memory import estimate_memory
+from paddle_sft.training.memory import Counts, estimate_memory
 
 logger = logging.getLogger(__name__)
 
@@ -58,8 +58,9 @@ def _memory(source: ModelSource, train: PackedDataset, config: SFTConfig) -> Jso
     fewest = config.tensor_parallel_degree * config.pipeline_parallel_degree * (config.sharding_parallel_degree or 1)
     ranks = config.ranks or fewest
     on_cpu = config.device == "cpu" or (config.device == "auto" and not _has_accelerator_build())
-    parts = estimate_memory(source, train, config, degrees := degrees_for(config, ranks), on_cpu)
-    if warning := lack_of_memory(source, train, config, degrees, on_cpu, ranks):
+    degrees, counts = degrees_for(config, ranks), Counts.of(source)
+    parts = estimate_memory(source, train, config, degrees, on_cpu, counts)
+    if warning := lack_of_memory(source, train, config, degrees, on_cpu, ranks, counts):
         logger.warning(warning)
     return {"bytes": sum(parts), "ranks": ranks, "device": "cpu" if on_cpu else "gpu", "parts": parts._asdict()}
 

@@ -116,3 +116,11 @@ def test_running_out_of_memory_names_the_keys_that_help(llama, tmp_path, capfd, 
         main(["train", *flags(model_name_or_path=llama, dataset_name_or_path=rows, output_dir=tmp_path / "out")]) == 1
     )
     assert "error: out of memory; lower max_tokens_per_pass, or set recompute" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(("script", "free"), [("echo 100; echo 2048", 2**31), ("exit 9", None), ("echo N/A", None)])
+def test_a_cards_free_memory_is_what_its_driver_reports(tmp_path, monkeypatch, script, free):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{script}\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert fitting.free_card_memory() == free

@@ -42,9 +42,11 @@ class RealSize:
 
     def large_lora(self) -> None:
         run, own = self._steps_of_two(), {"lora": True, "bf16": True}
+        # With only AVX2, torch's backward pass in bfloat16 has 0.3 GFLOP/s, which is over an hour a step.
+        dtypes = ("bfloat16", "float32") if "avx512f" in Path("/proc/cpuinfo").read_text() else ("float32",)
         peers = [
             Contestant(f"peft in {dtype}", ".venv-trl", "torch_peers.py", "bare_loop", run | peer)
-            for dtype in ("bfloat16", "float32")
+            for dtype in dtypes
             for peer in [{"lora": True, "dtype": dtype, "rows_per_batch": 1}]
         ]
         reports = hold([Contestant(OURS, None, "ours.py", "train", run | own), *peers], self.rounds)

@@ -24,6 +24,7 @@ from paddle_sft.models.spec import (
     NormSpec,
     Weighted,
 )
+from paddle_sft.models.storage import return_freed_memory
 from paddle_sft.parallel.group import Group
 from paddle_sft.parallel.tensor import enter_region, leave_region, whole_from_region
 
@@ -32,6 +33,8 @@ _MIXERS: dict[type, type[nn.Layer]] = {
     LatentAttentionSpec: LatentAttention,
     DeltaNetSpec: DeltaNet,
 }
+# The holes between a pass's activations grow as large as they are. Returning them more often would cost speed.
+_LAYERS_PER_TRIM = 4
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,8 @@ class DecoderLayer(nn.Layer):
         """The stream `[tokens, hidden_size]` after this layer; then what it `gives`, and any router's statistics."""
         spec, modules, memo = self.spec, self._sub_layers, memo or Memo()
         self.seed = memo.seed
+        if self.is_lean and self.index % _LAYERS_PER_TRIM == 0 and paddle.is_grad_enabled():
+            return_freed_memory()
         output = modules[spec.attention.name](self.branch_input(hidden, spec.attention_norm), layout, angles)
         hidden = self.add_branch(hidden, output, spec.attention_output_norm, key=0)
         normed = self.branch_input(hidden, spec.mlp_norm)
