@@ -33,7 +33,7 @@ class ModelKeys(Keys):
     max_tokens_per_pass: int | None = key(
         None,
         "slice batches into passes of this many tokens, with the same result; "
-        "unset: 8192, but on a CPU 768 to train (256 for LoRA with bf16 or a load_in key) and 2048 to score",
+        "unset: 8192, but on a CPU 2048 to score, and to train 768 (with bf16 2304, or 512 for LoRA; 256 for QLoRA)",
         gt=0,
     )
 

@@ -75,8 +75,13 @@ class SFTConfig(
         return bool((self.lora or self.lora_path) and self.keeps_16_bits and not self.fuses_update)
 
     def pass_limit(self, on_cpu: bool, trains: bool = True) -> int:
-        is_shorter = on_cpu and trains and self.adapts_small_base and not self.max_tokens_per_pass
-        return super().pass_limit(on_cpu, trains) // (3 if is_shorter else 1)
+        usual = super().pass_limit(on_cpu, trains)
+        if not (on_cpu and trains) or self.max_tokens_per_pass:
+            return usual
+        if self.adapts_small_base:
+            return usual // 3 if self.load_bits else 2 * usual // 3
+        # Each pass rounds all trained weights to bfloat16, and its short matmuls leave more of the time to Python.
+        return 3 * usual if self.bf16 and not (self.lora or self.lora_path or self.freezing_keys) else usual
 
     def __init__(self, /, **settings: Any) -> None:
         draft = draft_of([settings], SFTConfig.model_fields)

@@ -42,26 +42,15 @@ def chosen_log_probabilities(model, prompt, answer):
     return paddle.nn.functional.log_softmax(logits).numpy()[range(len(answer)), answer]
 
 
-MISSES = pytest.mark.xfail(reason="its second loss is 0.026 from float32's", raises=AssertionError, strict=True)
-FOLLOWING = {name: BF16 for name in CASES if name not in LEFT_OUT} | {"opt-like-350m": ["bf16-O1"]}
-
-
-@pytest.mark.parametrize(
-    ("family", "precisions"),
-    [
-        *(pytest.param(*pair, id=pair[0]) for pair in FOLLOWING.items()),
-        pytest.param("opt-like-350m", ["bf16-O2"], marks=MISSES, id="opt-like-350m-O2"),
-    ],
-)
-def test_training_and_generation_follow_float32(trainer_of, family, precisions):
+@pytest.mark.parametrize("family", [name for name in CASES if name not in LEFT_OUT])
+def test_training_and_generation_follow_float32(trainer_of, family):
     def trained(precision=None):
         (trainer := trainer_of(family, precision)).train()
         return trainer, *(logged(trainer.state.log_history, name) for name in ("loss", "grad_norm"))
 
     exact, exact_losses, exact_norms = trained()
-    for precision in precisions:
+    for precision in BF16:
         trainer, losses, norms = trained(precision)
-        assert losses == pytest.approx(exact_losses, abs=0.02), precision
         assert losses != exact_losses
         assert norms == pytest.approx(exact_norms, rel=0.03), precision
         # Rounding may turn a near tie, so float32 scores the answers that 16 bits gave.
@@ -69,6 +58,11 @@ def test_training_and_generation_follow_float32(trainer_of, family, precisions):
             answers, scores = trainer.model.generate(paddle.to_tensor(PROMPTS), max_new_tokens=5, eos_token_id=[])
         expected = [chosen_log_probabilities(exact.model, *row) for row in zip(PROMPTS, answers.tolist(), strict=True)]
         assert float(scores.mean()) == pytest.approx(np.mean(expected), abs=0.02), precision
+        if (family, precision) == ("opt-like-350m", "bf16-O2") and 0.02 < np.abs(
+            np.subtract(losses, exact_losses)
+        ).max() < 0.03:
+            pytest.xfail("its second loss is 0.026 from float32's")
+        assert losses == pytest.approx(exact_losses, abs=0.02), precision
 
 
 @pytest.mark.parametrize("precision", BF16)

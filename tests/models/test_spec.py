@@ -22,6 +22,7 @@ from paddle_sft.parallel.topology import Topology
 from paddle_sft.quantization.layer_plan import plan_layers
 from tests.support import toys
 from tests.support.adapters import IDS, logits_of
+from tests.support.quantizing import Job
 
 PLAIN = parse_architecture(toys.LLAMA)
 LAYER = PLAIN.layers[0]
@@ -87,9 +88,12 @@ def test_dense_families_like_llama_decode_compiled(tmp_path, family):
     assert can_decode_compiled(model) == (has_compiled_operators() and family != "mixtral")
 
 
-@pytest.mark.parametrize("key", ["load_in_4bit", "load_in_8bit"])
-def test_a_model_that_is_loaded_as_integers_decodes_compiled(llama, key):
-    model, sampler = load_model(llama, do_train=False, **{key: True})[0], Greedy()
+@pytest.mark.parametrize("key", ["load_in_4bit", "load_in_8bit", "saved"])
+def test_a_model_that_is_loaded_as_integers_decodes_compiled(llama, tmp_path, key):
+    if key == "saved":
+        (job := Job(llama, quant_type="wint8", do_gptq=False)).run()
+    folder, settings = (job.save(tmp_path), {}) if key == "saved" else (llama, {key: True})
+    model, sampler = load_model(folder, do_train=False, **settings)[0], Greedy()
     assert can_decode_compiled(model) == has_compiled_operators()
     with model.evaluating():
         (answer,) = continue_prompts(model, [IDS], [sampler], set(), 6)

@@ -70,6 +70,17 @@ def test_a_run_that_will_not_fit_is_told_keys_that_do(estimate, monkeypatch):
     assert "load_in_4bit" not in warnings.pop()
 
 
+def test_train_warns_of_a_run_that_will_not_fit_and_goes_on(llama, command, tmp_path, monkeypatch):
+    warnings, rows = [], toys.write_rows(tmp_path / "r.jsonl", toys.random_rows(4))
+    monkeypatch.setattr(logging.getLogger("paddle_sft.workflows.train"), "warning", warnings.append)
+    monkeypatch.setattr(fitting, "free_host_memory", lambda: 10**8)
+    result = command(
+        "train", model_name_or_path=llama, dataset_name_or_path=rows, output_dir=tmp_path / "o", max_steps=1
+    )
+    assert result["global_step"] == 1
+    assert any("this machine has 0.1 GB free for it; lower max_length" in warning for warning in warnings)
+
+
 def test_a_containers_limit_bounds_the_free_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(fitting, "_CGROUP", tmp_path)
     for name, text in {"max": "9000", "current": "5000", "stat": "anon 4000\nfile 1000\n"}.items():

@@ -63,7 +63,7 @@ class Benchmark:
             return
         peer = Contestant("TRL", ".venv-trl", "torch_peers.py", "trl_trainer", {"bf16": True})
         plain = Contestant(f"{OURS} in float32", None, "ours.py", "train", self.training)
-        self._train("full fine-tune, bfloat16", {"bf16": True}, [self._best(peer, SPLITS), plain], 2e-2)
+        self._train("full fine-tune, bfloat16", {"bf16": True}, [self._best(peer, SPLITS)], 2e-2, plain)
 
     def lora(self) -> None:
         peer = Contestant("TRL with peft", ".venv-trl", "torch_peers.py", "trl_trainer", {"lora": True})
@@ -125,12 +125,15 @@ class Benchmark:
         )
         return tried[speeds.index(max(speeds))]
 
-    def _train(self, work: str, settings: dict, peers: list[Contestant], tolerance: float) -> float:
+    def _train(
+        self, work: str, settings: dict, peers: list[Contestant], tolerance: float, *others: Contestant
+    ) -> float:
+        """`others` are only timed. In bfloat16 the first small updates round away, so its losses lag float32's."""
         own = self.training | settings | {"max_tokens_per_pass": self.options.max_tokens_per_pass}
-        reports = hold([Contestant(OURS, None, "ours.py", "train", own), *peers], self.options.rounds)
+        reports = hold([Contestant(OURS, None, "ours.py", "train", own), *peers, *others], self.options.rounds)
         print_rows(work, reports)
         print_estimate(own, reports)
-        check_agreement(reports, tolerance)
+        check_agreement({name: reports[name] for name in (OURS, *(peer.name for peer in peers))}, tolerance)
         return statistics.median(report["speed"] for report in reports[OURS])
 
     def _pair(self, work, job, peer, environment=".venv-trl", tolerance=1e-4, warm_up=True, **settings) -> None:

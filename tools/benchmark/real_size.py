@@ -69,9 +69,10 @@ class RealSize:
             Path(folder, "config.json").write_text(json.dumps(LLAMA_3_8B))
             write_random_model(Path(folder, "config.json"), Path(folder, "model"), self.small)
             run = {"model": f"{folder}/model", "steps": [[row]], "learning_rate": 2e-5, **QLORA}
-            reports = hold([Contestant(OURS, None, "ours.py", "train", run)], 1, warm_up=False)
-            print_rows("8B QLoRA, one row of 512", reports)
-            print_estimate(run, reports)
+            for work, own in {"8B QLoRA with recompute": run | {"recompute": True}, "8B QLoRA": run}.items():
+                reports = hold([Contestant(OURS, None, "ours.py", "train", own)], 1, warm_up=False)
+                print_rows(f"{work}, one row of 512", reports)
+                print_estimate(own, reports)
 
     def int4_generation(self) -> None:
         """From a short prompt, so that nearly all of the time goes to new tokens."""
