@@ -24,6 +24,7 @@ setup(
         "pyarrow<22",
         "setuptools",
         "filelock>=3.11",
+        "gguf>=0.19",
         "huggingface_hub>=0.30",
         "jinja2>=3.1.6",
         "langdetect>=1.0.9",

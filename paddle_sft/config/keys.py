@@ -16,12 +16,12 @@ Group = TypeVar("Group", bound="Keys")
 
 # Each is far above real use. Past it, a run would stall or crash.
 _LIMITS = {
-    1_000: "preprocessing_num_workers num_guidance_steps smooth_k_piece",
+    1_000: "preprocessing_num_workers num_guidance_steps smooth_k_piece tune_epochs",
     10_000: "gradient_accumulation_steps",
     20_000: "lora_rank",
     100_000: "num_samples ranks tensor_parallel_degree pipeline_parallel_degree sharding_parallel_degree",
     1_000_000: "per_device_train_batch_size per_device_eval_batch_size num_diffusion_steps "
-    "num_inference_diffusion_steps ptq_step smooth_step awq_step autoclip_step gptq_step",
+    "num_inference_diffusion_steps ptq_step smooth_step awq_step autoclip_step gptq_step tune_step",
     2_000_000_000: "max_length src_length max_new_tokens stride group_size top_k num_train_epochs max_steps",
 }
 LIMITS = {name: most for most, names in _LIMITS.items() for name in names.split()}

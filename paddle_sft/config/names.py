@@ -106,7 +106,7 @@ _HINTS = {
     "num_prefix_tokens ssa_group_size_ratio aistudio_repo_private aistudio_repo_license expert_max_capacity "
     "expert_min_capacity pdc_download_timeout split_inputs_sequence_dim fuse_sequence_parallel_allreduce "
     "use_bnb_nested_quant bnb_4bit_quant_type bnb_4bit_quant_storage quantization_method quantization_type "
-    "double_quantization hub_model_id hub_strategy hub_private_repo hub_always_push hub_revision hub_model_revision "
+    "double_quantization hub_strategy hub_always_push hub_revision hub_model_revision "
     "overwrite_hub_revision push_to_hub_revision dpo_beta beta pref_beta pref_loss kd_ratio kd_temperature "
     "retain_kl_weight num_samples_each_epoch push_to_hub_model_id "
     "push_to_hub_organization ray_scope project tpu_metrics_debug fsdp_min_num_params "
@@ -123,7 +123,7 @@ class Refusal(NamedTuple):
 
 _OFF, _ONE = (False,), (1, -1)
 _NO_SHIFT = "needs biases in the norms, which the exported Hugging Face models do not have; use smooth"
-NO_FP8 = "fp8 is not built, since only integer models load here; use a8w8, which has the same size"
+NO_FP8 = "FP8 with one scale for a whole tensor is not built; quant_type fp8 has a scale for each block"
 NO_CACHE = "an 8-bit KV cache is not built, since vLLM takes no int8 cache from these files; use a8w8"
 NO_DOUBLE_QUANTIZATION = "scales are not quantized in their turn; remove the key"
 NO_OFFLOAD = "offloading is not supported; use recompute, sharding or optim adalomo"
@@ -158,10 +158,7 @@ _REFUSED: dict[str, dict[str, tuple[object, ...]]] = {
         **dict.fromkeys(["generation_num_beams", "num_beams", "eval_num_beams"], (1,)),
         **dict.fromkeys(["generation_max_length", "generation_config"], ()),
     },
-    "uploading is not built yet; set it to false, and upload output_dir with `hf upload`": {
-        "push_to_hub": _OFF,
-        "export_hub_model_id": (),
-    },
+    "is not supported; use push_to_hub and hub_model_id": {"export_hub_model_id": ()},
     "distillation is not built yet; train on the teacher's answers, from `paddle-sft generate`": {
         "teacher_model_name_or_path": ()
     },
@@ -170,11 +167,10 @@ _REFUSED: dict[str, dict[str, tuple[object, ...]]] = {
         "retain_dataset": (),
         "max_forgetting": (),
     },
-    "this export is not built yet; `paddle-sft merge` and `quantize` write Hugging Face folders": {
-        **dict.fromkeys(["gguf_type", "export_quantization_bit", "export_quantization_dataset"], ()),
-        **dict.fromkeys(["export_legacy_format", "tune_scales"], _OFF),
-        "export_format": ("huggingface",),
-    },
+    "is not supported; use `paddle-sft quantize` with quant_type, or `export` with gguf_type": dict.fromkeys(
+        ["export_quantization_bit", "export_quantization_dataset"], ()
+    ),
+    "weights are always saved as safetensors; remove the key": {"export_legacy_format": _OFF},
     "is not supported; set these variables in the shell": {"env": ()},
     "is not supported; run `paddle-sft eval` with eval_task on the result": dict.fromkeys(
         ["benchmarks", "callbacks"], ()

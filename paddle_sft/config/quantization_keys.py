@@ -9,6 +9,7 @@ from paddle_sft.config.names import NO_CACHE, NO_FP8
 
 _TYPE_ALIASES = {
     "w8a8": "a8w8",
+    "block_wise_fp8": "fp8",
     **dict.fromkeys(["wint8", "w8a16"], "weight_only_int8"),
     **dict.fromkeys(["wint4", "w4a16"], "weight_only_int4"),
 }
@@ -19,7 +20,7 @@ _STEPS = "calibration batches for {}; unset: ptq_step"
 class QuantizationKeys(Keys):
     """Quantization (with none of smooth, do_awq, auto_clip and do_gptq set, the best recipe for quant_type runs)"""
 
-    quant_type: Literal["a8w8", "weight_only_int8", "weight_only_int4"] | None = key(
+    quant_type: Literal["a8w8", "weight_only_int8", "weight_only_int4", "fp8"] | None = key(
         None, "unset: a8w8, or weight_only_int4 if do_gptq or do_awq is given"
     )
     group_size: int | None = key(
@@ -57,6 +58,12 @@ class QuantizationKeys(Keys):
     gptq_refine: bool | None = key(
         None, "aim GPTQ at the float model's outputs, then refit the scales; unset: only in the automatic recipes"
     )
+    tune_scales: bool | None = key(
+        None, "train the scales on the KL to the float model; unset: only in the automatic recipe of a 4-bit GGUF file"
+    )
+    tune_step: int | None = key(None, _STEPS.format("tune_scales"), gt=0)
+    tune_epochs: int = key(1, "passes of tune_scales over its batches", gt=0)
+    tune_learning_rate: float = key(2e-3, "the share by which an update of tune_scales may change a scale", gt=0, le=1)
     save_scales_json: bool = key(True, "also list all scales as JSON, for PaddleNLP's tools; slow for a large model")
 
     @field_validator("quant_type", mode="before")
@@ -64,9 +71,10 @@ class QuantizationKeys(Keys):
     def _own_name_of_type(cls, value: object) -> object:
         if not isinstance(value, str):
             return value
-        if "fp8" in value.lower() or value.lower() in ("a8w8c8", "w8a8c8"):
-            raise ValueError(NO_FP8 if "fp8" in value.lower() else NO_CACHE)
-        return _TYPE_ALIASES.get(value.lower(), value.lower())
+        name = _TYPE_ALIASES.get(value.lower(), value.lower())
+        if name != "fp8" and ("fp8" in name or name in ("a8w8c8", "w8a8c8")):
+            raise ValueError(NO_FP8 if "fp8" in name else NO_CACHE)
+        return name
 
     @field_validator("skip_list_names", mode="before")
     @classmethod

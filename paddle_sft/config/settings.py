@@ -13,6 +13,7 @@ from paddle_sft.config.data_keys import DataKeys, OrderKeys, PackKeys, SeedKeys,
 from paddle_sft.config.diffusion_keys import DiffusionKeys
 from paddle_sft.config.draft import Draft
 from paddle_sft.config.evaluation_keys import EvaluationKeys, PerplexityKeys, SamplingKeys, TaskKeys
+from paddle_sft.config.export_keys import ExportKeys
 from paddle_sft.config.freeze_keys import FreezeKeys
 from paddle_sft.config.keys import Clash
 from paddle_sft.config.lora_keys import LoraKeys
@@ -21,6 +22,7 @@ from paddle_sft.config.problems import SettingError, refuse, shown, wording
 from paddle_sft.config.quantization_keys import QuantizationKeys
 from paddle_sft.config.token_keys import LengthKeys, MaskKeys, RowKeys, TemplateKeys, TokenKeys
 from paddle_sft.config.training_keys import BatchKeys, OptimizerKeys, RuleKeys, RunKeys, ScheduleKeys, UpdateKeys
+from paddle_sft.config.upload_keys import UploadKeys
 from paddle_sft.errors import InputError
 
 __all__ = ["SECTIONS", "SFTConfig", "SettingError", "config_from", "follows_from"]
@@ -29,7 +31,8 @@ __all__ = ["SECTIONS", "SFTConfig", "SettingError", "config_from", "follows_from
 SECTIONS = (
     *(ModelKeys, PrecisionKeys, DataKeys, RowKeys, TemplateKeys, MaskKeys, LengthKeys, OrderKeys, SeedKeys),
     *(BatchKeys, RuleKeys, ScheduleKeys, FreezeKeys, LoraKeys, RunKeys, ParallelKeys),
-    *(EvaluationKeys, SamplingKeys, TaskKeys, PerplexityKeys, QuantizationKeys, DiffusionKeys),
+    *(EvaluationKeys, SamplingKeys, TaskKeys, PerplexityKeys, QuantizationKeys, ExportKeys, UploadKeys),
+    DiffusionKeys,
 )
 # Their defaults follow other keys, so a copy works them out again.
 _DERIVED = ("learning_rate", "model_name_or_path")
@@ -44,6 +47,8 @@ class _Origin:
 
 class SFTConfig(
     DiffusionKeys,
+    UploadKeys,
+    ExportKeys,
     QuantizationKeys,
     PerplexityKeys,
     TaskKeys,

@@ -1,0 +1,1 @@
+"""A model as the files that a serving engine loads. Nothing here imports Paddle."""
