@@ -30,4 +30,5 @@ def in_our_terms(source: dict[str, Any]) -> dict[str, Any]:
 def in_its_terms(config: dict[str, Any]) -> dict[str, Any]:
     scaling = config.get("rope_scaling") or {}
     linear = {"rope_scaling_type": "linear", "rope_scaling_factor": scaling.get("factor"), "rope_scaling": None}
-    return {**config, "paddlenlp_version": "3.0.0b4", **(linear if scaling.get("rope_type") == "linear" else {})}
+    own = {"paddlenlp_version": "3.0.0b4", "dtype": config["torch_dtype"]}
+    return {**config, **own, **(linear if scaling.get("rope_type") == "linear" else {})}

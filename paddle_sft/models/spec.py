@@ -397,10 +397,18 @@ class ModelSpec:
 
     def config_json(self, dtype: str) -> dict[str, Any]:
         fields = {name: value for name, value in self.source.items() if name != "auto_map"}
-        types = {"dtype": dtype, "torch_dtype": dtype}
+        types = {"torch_dtype": dtype}
         if (wrapper := self.layout.wrapper) is not None:
             # transformers looks for these two outside `text_config`.
             tying = {"tie_word_embeddings": self.tied_embeddings}
             quantization = {name: fields.pop(name) for name in fields.keys() & {"quantization_config"}}
-            fields = {**wrapper, **tying, **quantization, "text_config": {**fields, **tying, **types}}
-        return {**fields, **self.notes, **types}
+            fields = {**wrapper, **tying, **quantization, "text_config": {**_without_dtype(fields), **tying, **types}}
+        return {**_without_dtype(fields), **self.notes, **types}
+
+
+def _without_dtype(config: dict[str, Any]) -> dict[str, Any]:
+    """Every transformers reads `torch_dtype`. To FastDeploy, `dtype` means Paddle's layout, and it refuses both."""
+    fields = {name: _without_dtype(value) if isinstance(value, dict) else value for name, value in config.items()}
+    if (stated := fields.pop("dtype", None)) is not None:
+        fields["torch_dtype"] = stated
+    return fields

@@ -175,7 +175,7 @@ def test_a_multimodal_model_can_be_saved_over_itself_again_and_again(wrapped):
     for dtype in ("float16", "float32"):
         model.save_pretrained(wrapped, dtype)
     toys.assert_same_tensors(tensors_in(wrapped), before, 0)
-    assert config_in(wrapped)["text_config"]["dtype"] == "float32"
+    assert config_in(wrapped)["text_config"]["torch_dtype"] == "float32"
 
 
 def test_a_users_readme_stays_and_a_source_that_is_gone_is_named(wrapped, tmp_path):
