@@ -46,3 +46,8 @@ def in_transformers_terms(source: JsonObject) -> JsonObject:
     if fields.get("hidden_act") == "swiglu":
         fields["hidden_act"] = "silu"
     return fields
+
+
+def implied_fields(source: JsonObject) -> JsonObject:
+    """To be saved, though transformers needs none. Without this one, FastDeploy silently drops the router's bias."""
+    return {"moe_use_aux_free": True} if source.get("model_type") == "ernie4_5_moe" else {}

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, NamedTuple
 
+from paddle_sft.formats.ernie_config import implied_fields
 from paddle_sft.formats.file_layout import FileLayout
 from paddle_sft.formats.quantized_config import Quantization, parse_quantization
 
@@ -403,7 +404,7 @@ class ModelSpec:
             tying = {"tie_word_embeddings": self.tied_embeddings}
             quantization = {name: fields.pop(name) for name in fields.keys() & {"quantization_config"}}
             fields = {**wrapper, **tying, **quantization, "text_config": {**_without_dtype(fields), **tying, **types}}
-        return {**_without_dtype(fields), **self.notes, **types}
+        return {**_without_dtype(fields), **implied_fields(self.source), **self.notes, **types}
 
 
 def _without_dtype(config: dict[str, Any]) -> dict[str, Any]:

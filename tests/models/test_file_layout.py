@@ -147,7 +147,8 @@ def test_ernies_paddle_form_is_read_and_saved_as_the_pt_form(tmp_path, case, cha
     assert_reads(opened(folder), ours)
     saved = save_again(folder, tmp_path / "saved")
     assert contents(saved) == contents(pt)
-    assert not config_in(saved).keys() & PADDLE_FIELDS.keys()
+    # FastDeploy needs this one.
+    assert config_in(saved).keys() & PADDLE_FIELDS.keys() == ({"moe_use_aux_free"} if spec.mixtures else set())
 
 
 def test_ernies_own_config_is_saved_as_transformers_needs_it():
