@@ -15,12 +15,12 @@ from paddle_sft.formats.model_folder import MODEL_FILES, files_of_model, holds_m
 
 # It stands in `output_dir` from the first step of a run until all its results are written.
 UNFINISHED = ".unfinished.json"
-_RUN_CONFIG = "run_config.yaml"
+RUN_CONFIG = "run_config.yaml"
 # They describe the model beside them, and go when that is replaced.
 VERDICTS = ("all_results.json", "train_results.json", "trainer_state.json", "report.html")
 RESULT_FILES = (
     *VERDICTS,
-    *("metrics.jsonl", _RUN_CONFIG, "eval_results.json", "eval_report.html"),
+    *("metrics.jsonl", RUN_CONFIG, "eval_results.json", "eval_report.html"),
     *("row_losses.jsonl", "generated_output.json", "eval_generated_output.json"),
     *("ppl_results.json", "ppl.md", "ppl.csv", "ppl_report.html", "ppl_run_config.yaml"),
 )
@@ -57,7 +57,7 @@ def inputs_of(config: SFTConfig, model_folders: Iterable[Path] = ()) -> list[tup
 
     named = [(name, path) for name in _INPUT_KEYS for path in paths(getattr(config, name))]
     named += [("model_name_or_path", str(folder)) for folder in model_folders]
-    if config.source_file and config.source_file.name != _RUN_CONFIG:
+    if config.source_file and config.source_file.name != RUN_CONFIG:
         named.append(("the config file", str(config.source_file)))
     return [(name, Path(path).resolve()) for name, path in named if os.path.exists(path)]
 
@@ -123,8 +123,8 @@ def check_room(folder: Path, needed: int, contents: str, freed: int = 0) -> None
 
 def write_run_config(folder: Path, config: SFTConfig) -> None:
     """The settings as a file that repeats the run. A run that was started from that very file leaves it as it is."""
-    is_source = config.source_file and config.source_file.resolve() == (folder / _RUN_CONFIG).resolve()
-    write_text(folder / (f"last_{_RUN_CONFIG}" if is_source else _RUN_CONFIG), to_yaml(config))
+    is_source = config.source_file and config.source_file.resolve() == (folder / RUN_CONFIG).resolve()
+    write_text(folder / (f"last_{RUN_CONFIG}" if is_source else RUN_CONFIG), to_yaml(config))
 
 
 def dashboards(keys: RunKeys) -> list[str]:

@@ -16,6 +16,8 @@ ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetens
 TORCH_WEIGHTS, TORCH_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
 TORCH_ADAPTER_WEIGHTS = "adapter_model.bin"
 SENTENCEPIECE_MODEL = "tokenizer.model"
+# A model card, and what ours says as JSON.
+CARD, CARD_RECORD = "README.md", "paddle_sft_card.json"
 # What describes a model. These are small, so settings and data are checked before any weights are fetched.
 DESCRIPTION_FILES = [
     "config.json",
@@ -27,6 +29,8 @@ DESCRIPTION_FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    CARD,
+    CARD_RECORD,
 ]
 WEIGHT_FILES = [
     "model.safetensors",

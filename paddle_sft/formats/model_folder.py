@@ -11,6 +11,7 @@ import numpy as np
 from paddle_sft.config.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, SENTENCEPIECE_MODEL, TORCH_INDEX, read_json_object
 from paddle_sft.errors import InputError
 from paddle_sft.files import JsonObject, replacing, write_json
+from paddle_sft.formats.card_files import card_files
 from paddle_sft.formats.paddlenlp_config import in_its_terms
 from paddle_sft.formats.paddlenlp_weights import in_its_layout
 from paddle_sft.formats.tensor_writing import Tensors, Written, write_tensors
@@ -24,7 +25,7 @@ _WEIGHTS = ("model.safetensors", _INDEX, ADAPTER_WEIGHTS)
 _MARKERS = ("config.json", ADAPTER_CONFIG)
 _PROCESSORS = ("processor_config.json", *(f"{kind}preprocessor_config.json" for kind in ("", "video_", "audio_")))
 # These never take the place of a file that is there, which may be the user's.
-_DOCUMENTS = ("README.md", "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "SYSTEM_PROMPT.txt")
+_DOCUMENTS = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "SYSTEM_PROMPT.txt")
 # Every model takes these along. We cannot write them anew, so they are never deleted.
 _CARRIED = (*_PROCESSORS, "tekken.json")
 _COMPANIONS = ("generation_config.json", "weight_scales.json", "act_scales.json")
@@ -32,6 +33,8 @@ _TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 # We write none of these, but beside a new tokenizer those of a model that is replaced would still be read.
 _OLD_TOKENIZER = ("special_tokens_map.json", "added_tokens.json", "chat_template.json")
 MODEL_FILES = (*_MARKERS, *_WEIGHTS, *_COMPANIONS, *_CARRIED, *_TOKENIZER, SENTENCEPIECE_MODEL)
+# Beside shards, what a new model takes the place of.
+REPLACED_FILES = (*_MARKERS, *_WEIGHTS, *_COMPANIONS, *_TOKENIZER, SENTENCEPIECE_MODEL, *_OLD_TOKENIZER)
 
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 
@@ -65,8 +68,8 @@ def files_of_model(folder: Path, with_tokenizer: bool = True) -> list[str]:
 
 @contextmanager
 def replacing_model(folder: Path, with_tokenizer: bool = True, also: Iterable[str] = ()) -> Iterator[Path]:
-    """An empty folder to save a model in. It then takes the place of the one in `folder`, and of the files `also`."""
-    with replacing(folder, [*files_of_model(folder, with_tokenizer), *also], _MARKERS) as scratch:
+    """An empty folder to save a model in. It then takes the place of the one in `folder`, its card, and `also`."""
+    with replacing(folder, [*files_of_model(folder, with_tokenizer), *card_files(folder), *also], _MARKERS) as scratch:
         yield scratch
         for name in (name for name in _DOCUMENTS if (folder / name).exists()):
             (scratch / name).unlink(missing_ok=True)

@@ -1,0 +1,153 @@
+"""Uploading a result to the Hugging Face hub, through the hub's own client."""
+
+import json
+import logging
+import os
+import shlex
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from paddle_sft.config.hub import ADAPTER_CONFIG, CARD, CARD_RECORD, WEIGHT_FILES, read_json_object
+from paddle_sft.config.problems import SettingError, shown
+from paddle_sft.config.settings import SFTConfig
+from paddle_sft.errors import InputError, RunError
+from paddle_sft.exporting.cards import read_card
+from paddle_sft.exporting.public_names import model_named
+from paddle_sft.formats.card_files import card_with_seal
+from paddle_sft.formats.model_folder import REPLACED_FILES, files_of_model, holds_model
+
+if TYPE_CHECKING:
+    from huggingface_hub import HfApi
+
+logger = logging.getLogger(__name__)
+
+# Loaders would read these beside a new model, so they leave the repository.
+_OF_AN_EARLIER_MODEL = (*REPLACED_FILES, *WEIGHT_FILES, "pytorch_model*.bin*", "adapter_model.bin")
+_LOG_IN = "run `hf auth login` with a token that may write, or set HF_TOKEN"
+
+
+def checked_repository(folder: Path, config: SFTConfig) -> str:
+    """OWNER/NAME, once the hub has accepted the token. It changes nothing there."""
+    from huggingface_hub import HfApi, constants, get_token
+
+    name = _repository_name(folder, config)
+    if constants.HF_HUB_OFFLINE:
+        raise SettingError("push_to_hub", "cannot upload in offline mode; unset HF_HUB_OFFLINE, or remove the key")
+    if not get_token():
+        raise SettingError("push_to_hub", f"there is no token; {_LOG_IN}")
+    api = HfApi()
+    try:
+        account = api.whoami()
+        repository = name if "/" in name else f"{account['name']}/{name}"
+        is_public = config.hub_private_repo and _is_public(api, repository)
+    except Exception as error:  # The client's errors share no class across its versions.
+        if _status(error) in (401, 403):
+            raise SettingError("push_to_hub", f"the hub refuses the token; {_LOG_IN}") from None
+        problem = f"the hub cannot be reached ({_reason(error)}); check the network, or remove the key"
+        raise SettingError("push_to_hub", problem) from None
+    _check_may_write(account, repository)
+    if is_public:
+        problem = f"{repository} exists and is public; make it private on the hub, or choose another hub_model_id"
+        raise SettingError("hub_private_repo", problem)
+    for key in ("model_name_or_path", "lora_path") if config.hub_revision in (None, "main") else ():
+        read = getattr(config, key) or ""
+        if read.lower() == repository.lower() and not os.path.exists(read):
+            problem = f"{repository} is {key}, and a run never replaces what it reads; choose another"
+            raise SettingError("hub_model_id", f"{problem}, or set hub_revision")
+    return repository
+
+
+def send(folder: Path, config: SFTConfig) -> str:
+    """One commit, so the repository never holds half of a result. Gives its address."""
+    files = _files_to_send(folder)
+    try:
+        address = _commit(checked_repository(folder, config), files, config)
+    except Exception as error:
+        keys = {"output_dir": folder, **config.model_dump(include={"hub_model_id", "hub_private_repo", "hub_revision"})}
+        flags = shlex.join(f"--{name}={value}" for name, value in keys.items() if value is not None)
+        raise RunError(
+            f"the upload failed ({error if isinstance(error, InputError) else _reason(error)}). The result in {folder} "
+            f"is whole; upload it later with `python -m paddle_sft.exporting.publishing {flags}`"
+        ) from None
+    logger.info("uploaded to %s", address)
+    return address
+
+
+def _repository_name(folder: Path, config: SFTConfig) -> str:
+    from huggingface_hub.utils import validate_repo_id
+
+    name = config.hub_model_id or Path(os.path.abspath(folder)).name
+    try:
+        validate_repo_id(name)
+        if name.isascii():
+            return name
+    except ValueError:
+        pass
+    subject = shown(name) if config.hub_model_id else f"is unset, and the name of output_dir, {shown(name)},"
+    raise SettingError(
+        "hub_model_id",
+        f"{subject} cannot name a repository; give NAME or OWNER/NAME, in up to 96 letters, digits and single - _ .",
+    )
+
+
+def _is_public(api: "HfApi", repository: str) -> bool:
+    return api.repo_exists(repository) and not api.repo_info(repository).private
+
+
+def _check_may_write(account: dict[str, Any], repository: str) -> None:
+    """A fine-grained token need not list its organizations, so only the upload can tell what it may do."""
+    role, owner = account.get("auth", {}).get("accessToken", {}).get("role"), repository.partition("/")[0]
+    if role == "read":
+        raise SettingError("push_to_hub", f"the token may only read; {_LOG_IN}")
+    owners = [account["name"], *(organization["name"] for organization in account.get("orgs", []))]
+    if role == "write" and owner.lower() not in map(str.lower, owners):
+        raise SettingError("hub_model_id", f"the token cannot write for {owner}; use {' or '.join(owners)} as the owner")
+
+
+def _files_to_send(folder: Path) -> dict[str, Path | bytes]:
+    """By their names in the repository."""
+    card = read_card(folder)
+    if not (card or holds_model(folder)):
+        raise SettingError("output_dir", f"{folder} holds no result to upload; give the output_dir of a finished run")
+    names = [*card.files, CARD_RECORD] if card else files_of_model(folder)
+    files: dict[str, Path | bytes] = {path.name: path for path in folder.iterdir() if path.name in names}
+    if card and (lost := [name for name in card.files if name not in (*files, "Modelfile")]):
+        raise SettingError("output_dir", f"{folder} has lost {lost[0]}; restore it, or make the result again")
+    if card and (text := card_with_seal(folder, card.seal)):
+        files[CARD] = text
+    if ADAPTER_CONFIG in files:
+        fields = read_json_object(folder / ADAPTER_CONFIG)
+        # A path of this machine is of no use to others, and may hold a user's name.
+        if os.path.isabs(base := fields.get("base_model_name_or_path") or ""):
+            fields["base_model_name_or_path"] = model_named(base, "huggingface").name
+            files[ADAPTER_CONFIG] = json.dumps(fields, indent=2).encode()
+    return files
+
+
+def _commit(repository: str, files: dict[str, Path | bytes], config: SFTConfig) -> str:
+    from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+
+    api, revision = HfApi(), config.hub_revision
+    api.create_repo(repository, private=config.hub_private_repo is not False, exist_ok=True)
+    if revision not in (None, "main"):
+        api.create_branch(repository, branch=str(revision), exist_ok=True)
+    # A GGUF file joins those of other types.
+    patterns = () if any(name.endswith(".gguf") for name in files) else _OF_AN_EARLIER_MODEL
+    there = [name for name in api.list_repo_files(repository, revision=revision) if "/" not in name]
+    stale = [name for name in there if name not in files and any(fnmatchcase(name, one) for one in patterns)]
+    logger.info("uploading %d files to %s", len(files), repository)
+    operations = [*map(CommitOperationDelete, stale), *(CommitOperationAdd(*file) for file in sorted(files.items()))]
+    api.create_commit(repository, operations, commit_message="Upload with paddle_sft", revision=revision)
+    return f"{api.endpoint}/{repository}" + (f"/tree/{revision}" if revision else "")
+
+
+def _status(error: BaseException) -> int | None:
+    """A failure of one large file comes wrapped."""
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return status or (_status(error.__cause__) if error.__cause__ else None)
+
+
+def _reason(error: Exception) -> str:
+    """The error's own text may hold a token."""
+    return f"HTTP {status}" if (status := _status(error)) else type(error).__name__
