@@ -2,11 +2,12 @@
 PYTHON ?= python3
 VENV := .venv
 REFERENCE := .venv-reference
+LLAMA_CPP := build/llama.cpp
 DEVICE := build/device
 # uv builds in seconds what takes pip minutes. Without bytecode, each start compiles PaddleNLP again.
 INSTALL := $(VENV)/bin/uv pip install --quiet --compile-bytecode
 
-.PHONY: quickstart install test test-device lint reference benchmark docs
+.PHONY: quickstart install test test-device lint reference llama-cpp benchmark docs
 
 quickstart: install
 	$(VENV)/bin/paddle-sft quickstart
@@ -29,6 +30,9 @@ lint: $(VENV)/.test-tools
 
 # torch and transformers, which `make test` compares against once they are there.
 reference: $(REFERENCE)/.installed
+
+# conda-forge's llama.cpp, in which `make test` runs GGUF files once it is there. It needs micromamba.
+llama-cpp: $(LLAMA_CPP)/bin/llama-server
 
 # DATA is GSM8K's training file. Nothing else should be running.
 benchmark: install .venv-trl/.installed .venv-llmcompressor/.installed .venv-paddleformers/.installed
@@ -57,6 +61,9 @@ $(REFERENCE)/.installed: setup.py | $(VENV)/bin/uv
 	$(INSTALL) --python $(REFERENCE) --editable '.[reference]'
 	$(INSTALL) --python $(REFERENCE) --target $(REFERENCE)/transformers5 'transformers>=5,<6'
 	touch $@
+
+$(LLAMA_CPP)/bin/llama-server:
+	micromamba create --quiet --yes --prefix $(abspath $(LLAMA_CPP)) --override-channels -c conda-forge 'llama.cpp=*=cpu*'
 
 # The peers cannot share an environment with us, or with each other.
 PEERS_trl := 'trl>=1.20,<2' peft

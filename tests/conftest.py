@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from tests.support.families import CASES, OLD_CASES
 from tests.support.running import ROOT, flags
 
 REFERENCE = ROOT / ".venv-reference"
+LLAMA_CPP = ROOT / "build/llama.cpp/bin"
 # Before any test imports Paddle. The workers and their ranks already take all cores.
 os.environ["OMP_NUM_THREADS"] = "1"
 choose_mkl_path()
@@ -111,3 +113,13 @@ def real_data():
     if not folder.is_dir():
         pytest.skip("the public data sets are not here; PADDLE_SFT_TEST_DATA names their folder")
     return folder
+
+
+@pytest.fixture(scope="session")
+def llama_server():
+    """The program's path."""
+    found = shutil.which("llama-server", path=LLAMA_CPP) or shutil.which("llama-server")
+    if not found:
+        give_up = pytest.fail if os.environ.get("PADDLE_SFT_REQUIRE_LLAMA_CPP") else pytest.skip
+        give_up("the comparison with llama.cpp needs `make llama-cpp`")
+    return Path(found)
