@@ -113,7 +113,7 @@ def adapt_for_fastdeploy(folder: Path, architecture: ModelSpec) -> None:
         }
         with replacing(folder, [file.name for file in folder.glob("model*.safetensors*")], ["config.json"]) as scratch:
             replace(files.form, is_stacked=False).write(scratch, written, tensors, config["torch_dtype"], "huggingface")
-    write_json(folder / "config.json", {**config, **_needed_fields(architecture)})
+    write_json(folder / "config.json", {**config, **_needed_fields(written)})
 
 
 def _needed_fields(architecture: ModelSpec) -> JsonObject:

@@ -67,9 +67,7 @@ def _fitted(linears: list[Linear], shapes: dict[str, LinearSpec]) -> tuple[int, 
     A block that is cut off at a matrix's edge is avoided. vLLM refuses it in a fused layer. transformers, when it
     dequantizes, spreads the scales evenly over the matrix, and so either fails or gets wrong weights.
     """
-    sides = {
-        linear.name: (linear.inputs, *(shapes[linear.name].sections or [linear.outputs])) for linear in linears
-    }
+    sides = {linear.name: (linear.inputs, *(shapes[linear.name].sections or [linear.outputs])) for linear in linears}
     for block in (BLOCK, BLOCK // 2):
         unfit = {name for name, sizes in sides.items() if any(size % block for size in sizes)}
         if fitting := _outside_units_of(unfit, linears):

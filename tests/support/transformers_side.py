@@ -168,6 +168,29 @@ def logits_of_folders(request):
     return results
 
 
+def dequantized_folders(request):
+    """What each FP8 folder loads as without a GPU, and which modules would hold FP8 with one."""
+    from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear
+
+    results = {}
+    for name, folder in request["folders"].items():
+        config = AutoConfig.from_pretrained(folder)
+        kind = getattr(transformers, config.architectures[0])
+        model, report = kind.from_pretrained(folder, attn_implementation="eager", output_loading_info=True)
+        assert not any(report.values()), (name, report)
+        dtype, model = str(model.dtype), model.to(torch.float32) if model.dtype != torch.float32 else model
+        np.savez(f"{folder}.npz", **{key: value.numpy() for key, value in model.state_dict().items()})
+        with torch.no_grad():
+            logits = model(input_ids=torch.tensor([request["ids"]])).logits[0].tolist()
+        with torch.device("meta"):
+            empty = kind(config)
+        quantizer = transformers.quantizers.AutoHfQuantizer.from_config(config.quantization_config, pre_quantized=True)
+        quantizer._process_model_before_weight_loading(empty)
+        in_fp8 = [key for key, module in empty.named_modules() if isinstance(module, FP8Experts | FP8Linear)]
+        results[name] = {"logits": logits, "dtype": dtype, "in_fp8": in_fp8}
+    return results
+
+
 def count_parameters(request):
     """Of each folder's text model."""
     counts = {}
