@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, NoReturn
 
 import gguf
@@ -55,12 +55,19 @@ def add_vocabulary(
     for key, number in stop_keys(tokens, tokenizer.eos_token_id, stops).items():
         writer.add_uint32(key, number)
     writer.add_chat_template(file_template(tokenizer))
-    _fit_name(writer, vocabulary.strips_like_phi3)
+    _fit_name(writer, strips_like_phi3(vocabulary.added.values()))
 
 
 def definition_of(tokenizer: Tokenizer) -> Any:
     """The content of `tokenizer.json`, with every default filled in."""
     return json.loads(tokenizer._backend.to_str())
+
+
+def strips_like_phi3(added: Iterable[JsonObject]) -> bool:
+    """Whether most added tokens swallow the white space after them, and those that llama.cpp then needs are there."""
+    strips, needed = {token["content"]: token["rstrip"] for token in added}, {*NEVER_STRIPPING, "</s>"}
+    others = [strips[text] for text in strips.keys() - needed]
+    return strips.keys() >= needed and 2 * sum(others) > len(others)
 
 
 def _fit_name(writer: gguf.GGUFWriter, strips: bool) -> None:
@@ -82,7 +89,7 @@ class _Vocabulary:
         if model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
             _refuse("marks the parts of a word")
         self._tokenizer, self._ids = tokenizer, model["vocab"]
-        self._added = {token["id"]: token for token in definition["added_tokens"]}
+        self.added = {token["id"]: token for token in definition["added_tokens"]}
         self.merges = [tuple(pair.split(" ") if isinstance(pair, str) else pair) for pair in model["merges"]]
         # llama.cpp puts its BOS before every prompt, in place of the template's. So the template decides.
         self._prompt = tokenizer.render_prompt(Conversation([QUESTION]))
@@ -102,12 +109,6 @@ class _Vocabulary:
         else:
             _refuse("is neither byte-level nor has a token for each byte")
 
-    @property
-    def strips_like_phi3(self) -> bool:
-        strips = {token["content"]: token["rstrip"] for token in self._added.values()}
-        others = [strips[text] for text in strips.keys() - {*NEVER_STRIPPING, "</s>"}]
-        return strips.keys() >= {*NEVER_STRIPPING, "</s>"} and bool(others) and 2 * sum(others) > len(others)
-
     def listed(self, size: int, stops: Collection[int]) -> tuple[list[str], list[TokenType]]:
         """The text and the type of each row of the embedding."""
         entries = {number: (text, TokenType.NORMAL) for text, number in self._ids.items()}
@@ -117,7 +118,7 @@ class _Vocabulary:
         for text in STOP_TEXTS & self._ids.keys():
             if self._ids[text] not in (*stops, *self._tokenizer.encode(text)):
                 del entries[self._ids[text]]
-        for number, token in self._added.items():
+        for number, token in self.added.items():
             text = token["content"]
             if token["special"] or number in stops:
                 is_unknown = self.model == "llama" and number == self._tokenizer.unk_token_id
@@ -147,7 +148,7 @@ class _Vocabulary:
                 case {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}:
                     marks = True
                 case {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme}:
-                    starts_with_text = self._tokenizer.encode(self._prompt)[0] not in self._added
+                    starts_with_text = self._tokenizer.encode(self._prompt)[0] not in self.added
                     adds, marks = adds or scheme == "always" or (scheme == "first" and starts_with_text), True
                 case {"type": "Split", "pattern": {"String": " "}} if marks:
                     pass  # Gemma's, which finds no space left.
