@@ -79,7 +79,9 @@ def test_what_llama_cpp_sets_by_itself_does_not_change_the_prompt(check, tmp_pat
         + "{{ '<think>' if enable_thinking and add_generation_prompt else '' }}"
     )
     tokenizer = Tokenizer(write_byte_level(tmp_path, template=template, bos_token=None, pad_token="<s>"))
-    found = check(tokenizer, [{"messages": chats.chat("Why?", "So."), "chat_template_kwargs": {"enable_thinking": True}}])
+    found = check(
+        tokenizer, [{"messages": chats.chat("Why?", "So."), "chat_template_kwargs": {"enable_thinking": True}}]
+    )
     assert found[:4] == (True, True, 9, [])
     assert "force_thinking" in found.notes[0]
 
@@ -164,7 +166,10 @@ def test_the_tokens_are_as_many_as_the_rows_of_the_embedding(tmp_path):
     [
         (toys.write_tokenizer, "is of type WordLevel"),
         (lambda f: write_byte_level(f, split_by(r"\w+")), "pre_tokenizer of none of the known"),
-        (lambda f: write_byte_level(f, tokenizers.pre_tokenizers.ByteLevel(True)), "pre_tokenizer of none of the known"),
+        (
+            lambda f: write_byte_level(f, tokenizers.pre_tokenizers.ByteLevel(True)),
+            "pre_tokenizer of none of the known",
+        ),
         (lambda f: write_byte_level(f, normalizer=normalizers.Lowercase()), "normalizer Lowercase"),
         (lambda f: write_byte_level(f, tokenizers.pre_tokenizers.Whitespace()), "neither byte-level"),
     ],

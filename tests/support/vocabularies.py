@@ -125,7 +125,9 @@ KINDS = {
     "glm4": (lambda f: write_byte_level(f, split_by(_LLAMA3), ignore_merges=True), "gpt2", "llama-bpe"),
     "granite4": (lambda f: write_byte_level(f, split_by(_LLAMA3, behavior="removed")), "gpt2", "dbrx"),
     "qwen2": (
-        lambda f: write_byte_level(f, split_by(_LLAMA3.replace("{1,3}", "")), WITH_BOS, normalizer=_NFC, bos_token=None),
+        lambda f: write_byte_level(
+            f, split_by(_LLAMA3.replace("{1,3}", "")), WITH_BOS, normalizer=_NFC, bos_token=None
+        ),
         "gpt2",
         "qwen2",
     ),

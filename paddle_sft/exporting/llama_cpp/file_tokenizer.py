@@ -51,7 +51,12 @@ class FileTokenizer:
         for token in self._whole:
             if token in text:
                 parts = [piece for part in parts for piece in self._cut(part, token)]
-        ids = [number for part in parts if part != "" for number in ([part] if isinstance(part, int) else self._encode(part))]
+        ids = [
+            number
+            for part in parts
+            if part != ""
+            for number in ([part] if isinstance(part, int) else self._encode(part))
+        ]
         return [self._bos] * self._adds_bos + ids + [self._read(_KEYS.EOS_ID)] * self._read(_KEYS.ADD_EOS)
 
     def stop_token_ids(self) -> set[int]:

@@ -115,7 +115,9 @@ def serving(program: Path, model: Path, longest: int, *flags: str) -> Iterator[L
 
 
 @contextmanager
-def _running(command: list[str], log: IO[bytes], env: dict[str, str] | None = None) -> Iterator[subprocess.Popen[bytes]]:
+def _running(
+    command: list[str], log: IO[bytes], env: dict[str, str] | None = None
+) -> Iterator[subprocess.Popen[bytes]]:
     try:
         # In a session of its own, so that Ctrl-C reaches only us.
         process = subprocess.Popen(

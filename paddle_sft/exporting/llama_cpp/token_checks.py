@@ -14,8 +14,8 @@ from typing import NamedTuple, Protocol
 from paddle_sft.config.settings import SFTConfig
 from paddle_sft.data.chat.conversation import Conversation, Message
 from paddle_sft.data.chat.turns import reasoning_field
-from paddle_sft.data.templates.template import LITERAL, ChatTemplate
 from paddle_sft.data.templates.sources import chosen_source
+from paddle_sft.data.templates.template import LITERAL, ChatTemplate
 from paddle_sft.data.tokenizer import Tokenizer
 from paddle_sft.errors import InputError
 from paddle_sft.exporting.llama_cpp import probes
@@ -184,7 +184,9 @@ class _Comparison:
         ours, theirs = self._tokenizer.encode_chat(our_text)[0].tolist(), self._engine.tokenize(their_text)
         if ours == theirs:
             return None
-        at = next((i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), min(len(ours), len(theirs)))
+        at = next(
+            (i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), min(len(ours), len(theirs))
+        )
         shown = [self._names(ids[at : at + _SHOWN_TOKENS]) or "nothing" for ids in (theirs, ours)]
         return f"from token {at}, the file gives {shown[0]} and we give {shown[1]}"
 

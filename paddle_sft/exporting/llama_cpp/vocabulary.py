@@ -49,7 +49,10 @@ def add_vocabulary(
     writer.add_add_eos_token(False)
     # Without a BOS, llama.cpp would take whichever token is number 1 or 11.
     writer.add_bos_token_id(tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id)
-    for key, number in ((Keys.Tokenizer.UNK_ID, tokenizer.unk_token_id), (Keys.Tokenizer.PAD_ID, tokenizer.pad_token_id)):
+    for key, number in (
+        (Keys.Tokenizer.UNK_ID, tokenizer.unk_token_id),
+        (Keys.Tokenizer.PAD_ID, tokenizer.pad_token_id),
+    ):
         if number is not None and number < vocab_size:
             writer.add_uint32(key, number)
     for key, number in stop_keys(tokens, tokenizer.eos_token_id, stops).items():
