@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from paddle_sft.checkpoint.run_folder import RESULT_FILES, UNFINISHED, check_spares_inputs, checkpoints_in, inputs_of
 from paddle_sft.config.hub import read_json_object
 from paddle_sft.config.settings import SettingError, SFTConfig
+from paddle_sft.config.upload_keys import UploadKeys
 from paddle_sft.errors import RunError
 from paddle_sft.files import JsonObject, settle, write_json
 from paddle_sft.formats.model_folder import MODEL_FILES, holds_model
@@ -78,7 +79,8 @@ def _is_same(before: object, now: object) -> bool:
 
 
 def command_of(name: str, config: SFTConfig) -> Command:
-    return {"name": name, **config.model_dump(mode="json", exclude={"output_dir", "overwrite_output_dir"})}
+    idle = {"output_dir", "overwrite_output_dir", *UploadKeys.model_fields}
+    return {"name": name, **config.model_dump(mode="json", exclude=idle)}
 
 
 def check_may_replace(folder: Path, config: SFTConfig, name: str, model_folders: Iterable[Path]) -> None:

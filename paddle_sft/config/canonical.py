@@ -18,6 +18,7 @@ from paddle_sft.config.hub import read_json_object
 from paddle_sft.config.names import ALIASES, HINTS, NO_OFFLOAD, OPPOSITES, REFUSED
 from paddle_sft.config.problems import shown, typed
 from paddle_sft.config.qlora_names import check_options, from_algorithm, from_bits
+from paddle_sft.config.upload_names import take_upload_names
 from paddle_sft.config.yaml_text import nested
 
 # A key that is less alike, or has more letters that differ, is more often another setting than a slip.
@@ -42,6 +43,7 @@ def draft_of(layers: Sequence[Mapping[str, object]], fields: Mapping[str, FieldI
             _take(draft, setting.name, setting.value, setting)
     locate_sets(draft)
     take_lomos_defaults(draft)
+    take_upload_names(draft)
     check_options(draft)
     return draft
 
@@ -179,6 +181,9 @@ _TRANSLATIONS: dict[str, dict[str, Callable[[object], Settings]]] = {
     "`load_in_4bit` or `load_in_8bit`": {"quantization_bit": from_bits, "weight_quantize_algo": from_algorithm},
     "`weight_decay`, if it is 0": {"hf_weight_decay": _adapters_decay},
     "`save_dtype`": {"infer_dtype": lambda value: {} if value == "auto" else {"save_dtype": value}},
+    "`hub_model_id`, with `push_to_hub` unless that is given": {
+        "export_hub_model_id": lambda value: {"hub_model_id": value, "push_to_hub": Unless(True)}
+    },
     "`device: cpu`": {"use_cpu": _switch(device="cpu")},
     "`recompute`": {"recompute_method": lambda _: {"recompute": Unless(True)}},
     "`warmup_ratio` if it is a fraction, and `warmup_steps` otherwise": {

@@ -102,14 +102,14 @@ _HINTS = {
     "include_num_input_tokens_seen include_tokens_per_second include_effective_tokens_per_second",
     "the supported families have no such dropout": "hidden_dropout_prob attention_probs_dropout_prob",
     "no code of a model's folder is ever run": "trust_remote_code",
+    "it counts only with push_to_hub": "hub_strategy hub_always_push hub_model_revision push_to_hub_revision "
+    "push_to_hub_model_id push_to_hub_organization",
     "it belongs to a feature that is off": "weight_blocksize weight_double_quant_block_size vera_rank lokr_dim "
     "num_prefix_tokens ssa_group_size_ratio aistudio_repo_private aistudio_repo_license expert_max_capacity "
     "expert_min_capacity pdc_download_timeout split_inputs_sequence_dim fuse_sequence_parallel_allreduce "
     "use_bnb_nested_quant bnb_4bit_quant_type bnb_4bit_quant_storage quantization_method quantization_type "
-    "double_quantization hub_strategy hub_always_push hub_revision hub_model_revision "
-    "overwrite_hub_revision push_to_hub_revision dpo_beta beta pref_beta pref_loss kd_ratio kd_temperature "
-    "retain_kl_weight num_samples_each_epoch push_to_hub_model_id "
-    "push_to_hub_organization ray_scope project tpu_metrics_debug fsdp_min_num_params "
+    "double_quantization overwrite_hub_revision dpo_beta beta pref_beta pref_loss kd_ratio kd_temperature "
+    "retain_kl_weight num_samples_each_epoch ray_scope project tpu_metrics_debug fsdp_min_num_params "
     "fsdp_transformer_layer_cls_to_wrap",
 }
 HINTS = {name: reason for reason, names in _HINTS.items() for name in names.split()}
@@ -158,7 +158,6 @@ _REFUSED: dict[str, dict[str, tuple[object, ...]]] = {
         **dict.fromkeys(["generation_num_beams", "num_beams", "eval_num_beams"], (1,)),
         **dict.fromkeys(["generation_max_length", "generation_config"], ()),
     },
-    "is not supported; use push_to_hub and hub_model_id": {"export_hub_model_id": ()},
     "distillation is not built yet; train on the teacher's answers, from `paddle-sft generate`": {
         "teacher_model_name_or_path": ()
     },

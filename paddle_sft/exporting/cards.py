@@ -104,7 +104,9 @@ def _licence_in(folder: Path) -> dict[str, str]:
 
     with suppress(OSError, ValueError, RecursionError, yaml.YAMLError):
         stated = {name: text for name, text in (metadata_load(folder / CARD) or {}).items() if isinstance(text, str)}
-        kept = {name: stated[name] for name, form in _LICENCE_FIELDS.items() if re.fullmatch(form, stated.get(name, ""))}
+        kept = {
+            name: stated[name] for name, form in _LICENCE_FIELDS.items() if re.fullmatch(form, stated.get(name, ""))
+        }
         if "license" in stated:
             return {"license": "other", **kept}
     return {}

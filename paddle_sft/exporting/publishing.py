@@ -16,7 +16,9 @@ from paddle_sft.exporting.uploading import checked_repository, send
 from paddle_sft.loading.source import ModelSource
 
 
-def write_card(folder: Path, command: str, config: SFTConfig, source: ModelSource, scores: Mapping[str, object]) -> None:
+def write_card(
+    folder: Path, command: str, config: SFTConfig, source: ModelSource, scores: Mapping[str, object]
+) -> None:
     """Call it on the first rank, once the result is in `folder`. `scores` is what the command returns."""
     describe(folder, command, config, Origin(source.base, source.folders(), source.architecture), scores)
 
@@ -27,12 +29,12 @@ def check_upload(config: SFTConfig) -> None:
         checked_repository(_folder(config), config)
 
 
-def upload(folder: Path, config: SFTConfig) -> str | None:
+def upload(folder: Path, config: SFTConfig, commit_message: str | None = None) -> str | None:
     """The address of the repository, or None without `push_to_hub` and on all ranks but the first.
 
     Call it once the run is marked as finished. The other ranks need not wait, and could time out if they did.
     """
-    return send(folder, config) if _uploads(config) else None
+    return send(folder, config, commit_message or "Upload with paddle_sft") if _uploads(config) else None
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -58,11 +58,11 @@ def checked_repository(folder: Path, config: SFTConfig) -> str:
     return repository
 
 
-def send(folder: Path, config: SFTConfig) -> str:
+def send(folder: Path, config: SFTConfig, message: str) -> str:
     """One commit, so the repository never holds half of a result. Gives its address."""
     files = _files_to_send(folder)
     try:
-        address = _commit(checked_repository(folder, config), files, config)
+        address = _commit(checked_repository(folder, config), files, config, message)
     except Exception as error:
         keys = {"output_dir": folder, **config.model_dump(include={"hub_model_id", "hub_private_repo", "hub_revision"})}
         flags = shlex.join(f"--{name}={value}" for name, value in keys.items() if value is not None)
@@ -102,7 +102,9 @@ def _check_may_write(account: dict[str, Any], repository: str) -> None:
         raise SettingError("push_to_hub", f"the token may only read; {_LOG_IN}")
     owners = [account["name"], *(organization["name"] for organization in account.get("orgs", []))]
     if role == "write" and owner.lower() not in map(str.lower, owners):
-        raise SettingError("hub_model_id", f"the token cannot write for {owner}; use {' or '.join(owners)} as the owner")
+        raise SettingError(
+            "hub_model_id", f"the token cannot write for {owner}; use {' or '.join(owners)} as the owner"
+        )
 
 
 def _files_to_send(folder: Path) -> dict[str, Path | bytes]:
@@ -125,7 +127,7 @@ def _files_to_send(folder: Path) -> dict[str, Path | bytes]:
     return files
 
 
-def _commit(repository: str, files: dict[str, Path | bytes], config: SFTConfig) -> str:
+def _commit(repository: str, files: dict[str, Path | bytes], config: SFTConfig, message: str) -> str:
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
     api, revision = HfApi(), config.hub_revision
@@ -138,7 +140,7 @@ def _commit(repository: str, files: dict[str, Path | bytes], config: SFTConfig) 
     stale = [name for name in there if name not in files and any(fnmatchcase(name, one) for one in patterns)]
     logger.info("uploading %d files to %s", len(files), repository)
     operations = [*map(CommitOperationDelete, stale), *(CommitOperationAdd(*file) for file in sorted(files.items()))]
-    api.create_commit(repository, operations, commit_message="Upload with paddle_sft", revision=revision)
+    api.create_commit(repository, operations, commit_message=message, revision=revision)
     return f"{api.endpoint}/{repository}" + (f"/tree/{revision}" if revision else "")
 
 

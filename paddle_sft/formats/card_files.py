@@ -1,4 +1,4 @@
-"""A result's model card on the disk. Its last line has a checksum, which tells it from a card that a user has edited."""
+"""A result's model card on the disk. Its last line has a checksum, which shows whether a user has edited it."""
 
 import logging
 import re
@@ -15,7 +15,7 @@ _SEAL = re.compile(r"<!-- paddle_sft card ([0-9a-f]{16}) -->\n")
 
 
 def card_files(folder: Path) -> list[str]:
-    """The names that go when the result in `folder` is replaced. An edited card is the user's, and is not among them."""
+    """The names that go when the result in `folder` is replaced. An edited card is the user's, so it stays."""
     return [CARD_RECORD, *(name for name, text in _cards(folder).items() if _is_untouched(text))]
 
 

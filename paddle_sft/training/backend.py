@@ -22,6 +22,8 @@ from paddle_sft.errors import InputError
 from paddle_sft.evaluation.batches import Collator
 from paddle_sft.evaluation.evaluator import Predictions
 from paddle_sft.evaluation.sets import EvaluationSets, check_evaluation_keys, with_task_defaults
+from paddle_sft.exporting.cards import Origin, describe
+from paddle_sft.exporting.publishing import check_upload, upload
 from paddle_sft.loading.description import check_trainable, within_context
 from paddle_sft.loading.load import check_loaded_for, load_frozen
 from paddle_sft.loading.model import LanguageModel
@@ -64,6 +66,7 @@ class DecoderBackend:
         self._run: Run | None = None
         self._stepper: Stepper | None = None
         self._holds_folder = False
+        self._scores: dict[str, float] = {}
 
     def set_up(
         self,
@@ -136,6 +139,7 @@ class DecoderBackend:
     def train(self, choice: Choice = None, ignore_keys_for_eval: list[str] | None = None) -> TrainOutput:
         trainer, config, hooks = self._trainer, self._config, self._hooks()
         self._check_can_train()
+        self._check_upload(config)
         loader = trainer.callback_handler.train_dataloader = trainer.get_train_dataloader()
         plan = self._data.plan_of(loader, self._model.architecture.vocab_size, hooks)
         trainer.tokenizer = trainer.callback_handler.tokenizer = self._data.tokenizer
@@ -147,10 +151,13 @@ class DecoderBackend:
             self._stepper = Stepper(trainer, update, self._loss, self._pipeline, hooks, self.stop)
             metrics = run.train(update, self._stepper.take_step)
             metrics["train_samples"] = self._data.sample_count() or self._state.meter.run.examples
+            self._scores = dict(metrics)
             if folder := output_folder(config):
                 trainer.save_model()
                 run.write_results(folder, metrics)
                 self.write_report("report.html")
+        if folder:
+            upload(folder, config)
         return TrainOutput(trainer.state.global_step, metrics["train_loss"], metrics)
 
     def _check_can_train(self) -> None:
@@ -281,6 +288,24 @@ class DecoderBackend:
         stale = VERDICTS if self._holds_folder and folder == output_folder(config) else ()
         with self._model.saving_into(folder, also=stale) as scratch:
             write_model_files(scratch, self._model, self._trainer.tokenizer, config.save_dtype, config.save_format)
+        if self._trainer.state.global_step:
+            self._topology.on_main(lambda: self._write_card(folder, config))
+
+    def push_to_hub(self, commit_message: str | None) -> str | None:
+        config = self._config.replace(push_to_hub=True)
+        self._check_upload(config)
+        self._trainer.save_model()
+        return upload(Path(str(config.output_dir)).expanduser(), config, commit_message)
+
+    def _check_upload(self, config: SFTConfig) -> None:
+        if config.push_to_hub:
+            self._topology.on_main(lambda: check_upload(config))
+
+    def _write_card(self, folder: Path, config: SFTConfig) -> None:
+        model, scores = self._model, {"global_step": self._trainer.state.global_step, **self._scores}
+        base = model.adapter.base if model.adapter else config.model_name_or_path or str(model.source_folders[0])
+        origin = Origin(base, model.source_folders, model.architecture)
+        describe(folder, "train", config.model_copy(update=model.loaded_with), origin, scores)
 
     def write_report(self, name: str) -> None:
         trainer, config = self._trainer, self._config

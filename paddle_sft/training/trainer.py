@@ -142,8 +142,12 @@ class SFTTrainer(Trainer):
     # Files
 
     def save_model(self, output_dir: str | Path | None = None, *more: Any, **options: Any) -> None:
-        """Writes the model or the adapter, with the tokenizer and the template. Every rank must call this."""
+        """Writes the model or the adapter, its tokenizer, and a card once it is tuned. Every rank must call this."""
         self._backend.save_model(output_dir, *more, **options)
+
+    def push_to_hub(self, commit_message: str | None = None) -> str | None:
+        """Saves to `output_dir`, and uploads that with its card. Every rank must call this; the first gets the URL."""
+        return self._decoder_backend("push_to_hub").push_to_hub(commit_message)
 
     def write_report(self, name: str) -> None:
         """A page in `output_dir` about the training, if there was any, and the last evaluation."""

@@ -21,6 +21,7 @@ from paddle_sft.evaluation.sets import (
     held_out_rows,
     with_task_defaults,
 )
+from paddle_sft.exporting.publishing import check_upload, upload, write_card
 from paddle_sft.files import write_json
 from paddle_sft.loading.description import check_trainable, model_source, within_context
 from paddle_sft.loading.source import ModelSource
@@ -43,7 +44,7 @@ def train(config: SFTConfig, caller: Caller, before_finishing: Callable[[Metrics
     """Trains, evaluates and saves. With `do_train` false, it only evaluates.
 
     `quantize` has more to do afterwards. Its `before_finishing` gets the results on the first rank, before the run is
-    marked as finished.
+    marked as finished. The tuned model is then not the result, so it is not uploaded.
     """
     _refuse_quantization_keys(config)
     if not config.do_train:
@@ -52,7 +53,7 @@ def train(config: SFTConfig, caller: Caller, before_finishing: Callable[[Metrics
     config.require("dataset_name_or_path", "your data file")
     dashboards(config)
     check_writable(config)
-    config = with_task_defaults(config)
+    config = with_task_defaults(config.replace(push_to_hub=False) if before_finishing else config)
     source = model_source(config)
     architecture, tokenizer = source.architecture, source.tokenizer
     check_trainable(config, architecture, source.adapter is not None)
@@ -71,7 +72,7 @@ def train(config: SFTConfig, caller: Caller, before_finishing: Callable[[Metrics
     trainer = SFTTrainer(
         model=model,
         tokenizer=tokenizer,
-        args=config.replace(do_eval=eval_sets is not None, validation_split=None),
+        args=config.replace(do_eval=eval_sets is not None, validation_split=None, push_to_hub=False),
         train_dataset=train_set,
         eval_dataset=eval_sets,
         callbacks=[RunConfigFile(folder, config)],
@@ -90,11 +91,13 @@ def train(config: SFTConfig, caller: Caller, before_finishing: Callable[[Metrics
         if test_set:
             results |= {**trainer.predict(test_set).metrics, **row_counts("test", test_set)}
         topology.on_main(lambda: write_json(folder / "all_results.json", results))
+        topology.on_main(lambda: write_card(folder, "train", config, source, results))
         if before_finishing:
             topology.on_main(lambda: before_finishing(results))
     if signal and before_finishing:
         raise StoppedError(signal, folder, resumes=config.resume_from_checkpoint is not False)
     logger.info("saved the model and report.html in %s", folder)
+    upload(folder, config)
     return results
 
 
@@ -108,6 +111,7 @@ def _prepare(
     config: SFTConfig, source: ModelSource
 ) -> tuple[PackedDataset | RowStream, EvaluationSets | None, EvaluationSets | None]:
     start = check_can_start(config, source.folders())
+    check_upload(config)
     check_room_for_run(config, source.architecture, source.adapter, None, start)
     config = with_date_of_run(config)
     maker = SetMaker(source.tokenizer.configured(config), config, row_length(source.architecture, config))

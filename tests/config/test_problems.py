@@ -14,7 +14,7 @@ from paddle_sft.config.sources import read_config
 MISTAKES = [
     {"lerning_rate": 1},
     {"seed": "many"},
-    {"push_to_hub": True},
+    {"push_to_hub": True, "hub_strategy": "every_save"},
     {"bf16": True, "fp16": True},
     {"stable_ratio": 0.5},
     {"max_steps": 0},
@@ -82,7 +82,6 @@ def test_a_command_gets_a_hint_only_when_it_is_close(refusal):
 @pytest.mark.parametrize(
     ("name", "asking", "off"),
     [
-        ("push_to_hub", "true", "false"),
         ("stage", "dpo", "SFT"),
         ("teacher_model_name_or_path", "big", "null"),
         ("export_format", "gguf", "huggingface"),

@@ -12,7 +12,7 @@ from paddle_sft.exporting.publishing import write_card
 from paddle_sft.loading.description import model_source
 from paddle_sft.reports.text import shown
 from tests.support import toys
-from tests.support.families import write_family
+from tests.support.layouts import rewrite, tensors_in
 from tests.support.running import flags, make_trainer
 
 BASE = "toys/carded"
@@ -144,11 +144,15 @@ def test_a_readme_with_the_users_words_stays(llama, tmp_path, edit, caplog):
 
 
 def test_a_multimodal_base_hands_on_its_licence_and_not_its_card(tmp_path):
-    base, out = write_family(tmp_path / "base", "gemma3"), tmp_path / "out"
-    (base / "README.md").write_text("---\nlicense: gemma\n---\nThe base's own words.\n")
+    text = {**toys.LLAMA, "model_type": "mistral", "architectures": None}
+    base, out = toys.write_model(tmp_path / "base", **text), tmp_path / "out"
+    (base / "config.json").write_text("{}")
+    tensors = {f"language_model.{name}": array for name, array in tensors_in(base).items()}
+    rewrite(base, tensors, model_type="mistral3", text_config=text)
+    (base / "README.md").write_text("---\nlicense: mit\n---\nThe base's own words.\n")
     (base / "LICENSE").write_text("terms")
     make_trainer(base, toys.random_rows(2), output_dir=out, max_steps=1).train()
-    assert card_in(out)[0]["license"] == "gemma"
+    assert card_in(out)[0]["license"] == "mit"
     assert "own words" not in published_text(out)
     assert "LICENSE" in read_json_object(out / "paddle_sft_card.json")["files"]
 

@@ -174,7 +174,7 @@ def test_a_run_is_refused_before_it_trains(hub, job, llama, refusal, monkeypatch
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(InputError, match="offline mode"):
         make_trainer(llama, toys.random_rows(2), output_dir=job["output_dir"], push_to_hub=True).train()
-    assert not job["output_dir"].exists()
+    assert not list(job["output_dir"].glob("*"))
 
 
 def test_nothing_is_sent_without_the_key_or_by_another_rank(hub, result, monkeypatch):
