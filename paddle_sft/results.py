@@ -1,4 +1,4 @@
-"""What `perplexity`, `merge` and `quantize` return, and their commands print with `--json`. All are plain dicts."""
+"""What `perplexity`, `merge`, `quantize` and `export` return, and their commands print with `--json`: plain dicts."""
 
 from typing import Literal, NamedTuple, TypedDict
 
@@ -39,7 +39,16 @@ class Comparison(_Ratio):
     verdict: str
 
 
-class _Scored(PerplexityMetrics):
+class Agreement(TypedDict):
+    """With a reference model, over the scored tokens. None where the two do not predict the same tokens."""
+
+    # The mean KL(reference, this model), in nats.
+    kl: float | None
+    # The share of tokens at which both find the same next token likeliest.
+    top_token_agreement: float | None
+
+
+class _Scored(PerplexityMetrics, Agreement):
     model: str
     data: str
     file: str
@@ -97,12 +106,10 @@ class GainResult(TypedDict, total=False):
     gain_kept: float | None
 
 
-class QuantizationResult(BudgetResult, GainResult):
-    """A run that trained first also has the metrics of `train`, such as `global_step` and `train_loss`."""
+class Change(Agreement):
+    """What was saved, beside the model that it was made from."""
 
     format_version: int
-    quant_type: str
-    group_size: int | None
     methods: list[str]
     ppl_before: float
     ppl_after: float
@@ -116,7 +123,28 @@ class QuantizationResult(BudgetResult, GainResult):
     calibration_tokens: int
     quantize_seconds: float
     notes: list[str]
+
+
+class QuantizationResult(Change, BudgetResult, GainResult):
+    """A run that trained first also has the metrics of `train`, such as `global_step` and `train_loss`."""
+
+    quant_type: str
+    group_size: int | None
     layers: list[QuantizedLayer]
+
+
+class ExportResult(Change):
+    export_format: str
+    output_dir: str
+    # Both are None for a folder.
+    gguf_type: str | None
+    file: str | None
+    # The same as `bytes_after`.
+    bytes: int
+    # "llama.cpp", or "paddle_sft" if the files were only read back.
+    checked_in: str
+    prompt_tokens_match: bool
+    stop_tokens_match: bool
 
 
 class ChangedRows(NamedTuple):

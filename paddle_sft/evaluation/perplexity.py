@@ -5,6 +5,7 @@ The 95% intervals are by the jackknife. Tokens that share a context are not inde
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
@@ -17,6 +18,7 @@ from paddle_sft.config.settings import SFTConfig
 from paddle_sft.data.batch import Batch, slice_by_tokens
 from paddle_sft.errors import InputError
 from paddle_sft.evaluation.corpus import Corpus
+from paddle_sft.evaluation.divergence import Predictions
 from paddle_sft.evaluation.loss import perplexity
 from paddle_sft.objectives.causal_lm import token_losses
 from paddle_sft.parallel.device import tokens_per_pass
@@ -137,7 +139,9 @@ class Measurement:
         return comparison
 
 
-def measure(model: nn.Layer, corpus: Corpus, config: SFTConfig, topology: Topology, what: str) -> Measurement:
+def measure(
+    model: nn.Layer, corpus: Corpus, config: SFTConfig, topology: Topology, what: str, into: Predictions | None = None
+) -> Measurement:
     """All ranks call it together, and the data ranks share the examples. `what` names the loss in a complaint."""
     ranks, limit, groups_of = topology.data, tokens_per_pass(config), corpus.group_finder()
     own, sums = range(ranks.rank, len(corpus.examples), ranks.size), np.zeros(len(corpus.scored_by_group))
@@ -148,7 +152,8 @@ def measure(model: nn.Layer, corpus: Corpus, config: SFTConfig, topology: Topolo
             indices = own[start : start + _EXAMPLES_AT_ONCE]
             examples = [corpus.examples[index] for index in indices]
             for members in slice_by_tokens(examples, limit):
-                losses = token_losses(model, Batch.of([examples[member] for member in members])).losses.numpy()
+                with into.recording(model, [indices[member] for member in members]) if into else nullcontext():
+                    losses = token_losses(model, Batch.of([examples[member] for member in members])).losses.numpy()
                 np.add.at(sums, np.concatenate([groups_of(indices[member]) for member in members]), losses)
                 bar.update(len(losses))
     sums = np.sum(ranks.gather(sums), axis=0)

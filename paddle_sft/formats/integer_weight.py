@@ -1,12 +1,14 @@
 """The weight of one linear layer as integers, and its tensors in compressed-tensors files."""
 
 import math
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
+from typing import Protocol, TypeVar
 
 import numpy as np
 
 from paddle_sft.formats.quantized_config import Scheme
+
+W = TypeVar("W", bound="IntegerWeight")
 
 
 class TensorSource(Protocol):
@@ -31,6 +33,10 @@ class IntegerWeight:
         levels = self.codes.astype(np.float32).reshape(len(self.scales), -1, self.codes.shape[1])
         zeros = 0 if self.zeros is None else self.zeros[:, None]
         return ((levels - zeros) * self.scales[:, None]).reshape(self.codes.shape)
+
+    def columns(self: W, outputs: slice) -> W:
+        arrays = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        return replace(self, **{name: array[:, outputs] for name, array in arrays.items()})
 
     def stored(self, dtype: str) -> dict[str, np.ndarray]:
         """The files' tensors, by their names within the layer."""

@@ -44,6 +44,9 @@ class Scheme:
     def label(self) -> str:
         return f"w{self.bits}a{8 if self.activations else 16}"
 
+    def fits(self, inputs: int) -> bool:
+        return inputs % (self.group_size or 1) == 0
+
     def groups(self, inputs: int) -> int:
         return inputs // (self.group_size or inputs)
 

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
@@ -66,4 +67,29 @@ narrow_matmul = Operator(
         for rows, transposed in ((4, False), (100, False), (1, True))
     ),
     cpu=_compiled,
+)
+
+
+def _portable_scale_gradient(grad: paddle.Tensor, weight: PackedWeight) -> paddle.Tensor:
+    """From the gradient of the float weight, `[inputs, outputs]`, to that of `weight.scales`."""
+    tiles, groups, tile = weight.scales.shape
+    levels = replace(weight, scales=paddle.ones_like(weight.scales)).astype("float32")
+    sums = (grad.astype("float32") * levels).reshape([groups, -1, weight.outputs]).sum(1)
+    if missing := tiles * tile - weight.outputs:
+        sums = paddle.concat([sums, paddle.zeros([groups, missing], "float32")], axis=1)
+    return sums.reshape([groups, tiles, tile]).transpose([1, 0, 2]).contiguous()
+
+
+def _compiled_scale_gradient(grad: paddle.Tensor, weight: PackedWeight) -> paddle.Tensor:
+    struct, output = (ctypes.c_int64 * 5)(*weight_fields(weight)), paddle.empty_like(weight.scales)
+    call("scale_gradient", grad.contiguous(), ctypes.addressof(struct), output, *weight.shape)
+    return output
+
+
+scale_gradient = Operator(
+    "gradients of scales",
+    _portable_scale_gradient,
+    lambda tensor: _example(42, 4, True)(tensor)[:2],
+    lambda tensor: _example(42, 8, True)(tensor)[:2],
+    cpu=_compiled_scale_gradient,
 )

@@ -1,6 +1,7 @@
 """The quantizer's loops, in float32. On a CPU, Paddle broadcasts ten times slower than a plain loop.
 
 Values are `[groups, size, width]`. Scales, and the `low` and `high` ends of the levels, are `[groups, width]`.
+The levels are the whole numbers between those ends, or else the 16 rising values of a `table`.
 """
 
 from collections.abc import Callable
@@ -14,14 +15,30 @@ from paddle_sft.kernels.operator import Operator
 _ROWS_AT_ONCE = 128
 
 
-def _round_groups(values: Tensor, scales: Tensor, low: Tensor, high: Tensor, as_gaps: bool) -> Tensor:
+def _nearest(values: Tensor, low: Tensor, high: Tensor, table: Tensor | None) -> Tensor:
+    if table is None:
+        return values.round().maximum(low).minimum(high)
+    places = paddle.bucketize(values.flatten(), (table[1:] + table[:-1]) / 2)
+    return table.index_select(places).reshape(values.shape)
+
+
+def _round_groups(
+    values: Tensor, scales: Tensor, low: Tensor, high: Tensor, as_gaps: bool, table: Tensor | None = None
+) -> Tensor:
     """The nearest levels, or with `as_gaps` what rounding adds to each value."""
-    levels = (values / scales.unsqueeze(1)).round().maximum(low.unsqueeze(1)).minimum(high.unsqueeze(1))
+    levels = _nearest(values / scales.unsqueeze(1), low.unsqueeze(1), high.unsqueeze(1), table)
     return levels * scales.unsqueeze(1) - values if as_gaps else levels
 
 
 def _round_in_turn(
-    values: Tensor, pull: Tensor, coupling: Tensor, groups: Tensor, scales: Tensor, low: Tensor, high: Tensor
+    values: Tensor,
+    pull: Tensor,
+    coupling: Tensor,
+    groups: Tensor,
+    scales: Tensor,
+    low: Tensor,
+    high: Tensor,
+    table: Tensor | None = None,
 ) -> Tensor:
     """Row j of `values` `[rows, width]` is in group `groups[j]`, and gets the level nearest to
 
@@ -37,7 +54,7 @@ def _round_in_turn(
         # Eight operators a row, none of which waits for the device.
         for row, parts in enumerate(zip(*(tensor.unsqueeze(1).unbind() for tensor in columns), strict=True)):
             value, step, unit, lowest, highest, shares = parts
-            levels.append((near[row : row + 1] / unit).round().maximum(lowest).minimum(highest))
+            levels.append(_nearest(near[row : row + 1] / unit, lowest, highest, table))
             gaps.append(value - levels[-1] * step)
             near = paddle.addmm(near, shares.reshape([-1, 1]), gaps[-1])
         if stop < len(values):
@@ -46,9 +63,15 @@ def _round_in_turn(
     return paddle.concat(levels)
 
 
-def _compiled_round_groups(values: Tensor, scales: Tensor, low: Tensor, high: Tensor, as_gaps: bool) -> Tensor:
-    given = [tensor.contiguous() for tensor in (values, scales, low, high)]
-    call("round_groups", *given, result := paddle.empty(values.shape, "float32"), *values.shape, int(as_gaps))
+def _for_c(*tensors: Tensor | None) -> list[Tensor | int]:
+    return [0 if tensor is None else tensor.contiguous() for tensor in tensors]
+
+
+def _compiled_round_groups(
+    values: Tensor, scales: Tensor, low: Tensor, high: Tensor, as_gaps: bool, table: Tensor | None = None
+) -> Tensor:
+    given, result = _for_c(values, scales, low, high, table), paddle.empty(values.shape, "float32")
+    call("round_groups", *given, result, *values.shape, int(as_gaps))
     return result
 
 
@@ -67,8 +90,8 @@ def _compiled_reduction(name: str) -> Callable[[Tensor, Tensor], Tensor]:
     return reduce
 
 
-def _compiled_round_in_turn(values: Tensor, pull: Tensor, *rest: Tensor) -> Tensor:
-    given, levels = [tensor.contiguous() for tensor in (values, *rest)], pull.contiguous().clone()
+def _compiled_round_in_turn(values: Tensor, pull: Tensor, *rest: Tensor | None) -> Tensor:
+    given, levels = _for_c(values, *rest, None)[:7], pull.contiguous().clone()
     call("round_in_turn", *given, levels, paddle.empty(values.shape, "float32"), *values.shape)
     return levels
 
@@ -87,14 +110,19 @@ def _example_turns(tensor: Callable[..., Tensor]) -> list[Tensor]:
     return [values, pull, coupling + 9 * paddle.eye(34), paddle.arange(34) % 2, *_example_grid(tensor)]
 
 
+def _example_table() -> Tensor:
+    return paddle.arange(-8, 8, dtype="float32") ** 3 / 99
+
+
 round_groups = Operator(
     "rounding",
     _round_groups,
     lambda tensor: (*_example(tensor, (2, 3, 19)), *_example_grid(tensor), False),
     lambda tensor: (*_example(tensor, (2, 3, 19)), *_example_grid(tensor), True),
+    lambda tensor: (*_example(tensor, (2, 3, 19)), *_example_grid(tensor), False, _example_table()),
     cpu=_compiled_round_groups,
 )
-round_in_turn = Operator("rounding in turn", _round_in_turn, _example_turns, cpu=_compiled_round_in_turn)
+round_in_turn = Operator("rounding in turn", _round_in_turn, _example_turns, lambda tensor: (*_example_turns(tensor), _example_table()), cpu=_compiled_round_in_turn)
 scale_groups = Operator(
     "group scales",
     lambda values, scales: values * scales.unsqueeze(1),

@@ -13,12 +13,12 @@ from paddle_sft.kernels.bfloat16 import bfloat16_matmul, cpu_has_bfloat16
 from paddle_sft.kernels.cached_attention import attend_cached
 from paddle_sft.kernels.convolution import convolve
 from paddle_sft.kernels.matmul import few_rows_matmul
-from paddle_sft.kernels.narrow import narrow_matmul
+from paddle_sft.kernels.narrow import narrow_matmul, scale_gradient
 from paddle_sft.kernels.norm import rms_norm
 from paddle_sft.kernels.operator import Operator
 from paddle_sft.kernels.rotation import rotate
 from paddle_sft.kernels.rounding import ROUNDING_OPERATORS
-from paddle_sft.kernels.softmax import exponentiate_rows, row_argmax
+from paddle_sft.kernels.softmax import exponentiate_rows, row_argmax, row_divergence
 from paddle_sft.kernels.swiglu import swiglu
 from paddle_sft.kernels.weight_only import weight_only_matmul
 
@@ -31,10 +31,12 @@ OPERATORS = (
     attend,
     row_argmax,
     exponentiate_rows,
+    row_divergence,
     adamw_step,
     adamw_8bit_step,
     few_rows_matmul,
     narrow_matmul,
+    scale_gradient,
     weight_only_matmul,
     attend_cached,
     convolve,

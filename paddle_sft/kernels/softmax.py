@@ -1,4 +1,4 @@
-"""A cap on logits, and the two passes of a cross-entropy over `[positions, vocabulary]`, which have no gradient."""
+"""A cap on logits. The passes of a cross-entropy and of a KL over `[positions, vocabulary]`, with no gradient."""
 
 import math
 
@@ -31,6 +31,21 @@ def _compiled_exponentiate(logits: paddle.Tensor, peaks: paddle.Tensor) -> paddl
     return totals
 
 
+def _portable_divergence(logits: paddle.Tensor, reference: paddle.Tensor) -> paddle.Tensor:
+    own_peaks, peaks = logits.max(-1), reference.max(-1)
+    gaps = (reference - logits).subtract_((peaks - own_peaks).unsqueeze(1))
+    own_totals, totals = _portable_exponentiate(logits, own_peaks), _portable_exponentiate(reference, peaks)
+    logits.divide_(own_totals.unsqueeze(1)).subtract_(reference.divide_(totals.unsqueeze(1)))
+    return gaps.multiply_(reference).sum(-1) + (own_totals / totals).log()
+
+
+def _compiled_divergence(logits: paddle.Tensor, reference: paddle.Tensor) -> paddle.Tensor:
+    if not (logits.is_contiguous() and reference.is_contiguous()):
+        return _portable_divergence(logits, reference)
+    call("row_divergence", logits, reference, result := paddle.empty([len(logits)], "float32"), *logits.shape)
+    return result
+
+
 row_argmax = Operator(
     "argmax", lambda logits: logits.argmax(-1), lambda tensor: [tensor(5, 300, trained=False)], cpu=_compiled_argmax
 )
@@ -40,4 +55,11 @@ exponentiate_rows = Operator(
     _portable_exponentiate,
     lambda tensor: (tensor(5, 300, trained=False), tensor(5, trained=False)),
     cpu=_compiled_exponentiate,
+)
+# Each row's KL(reference, own). In place, the logits become its gradient, and the reference its probabilities.
+row_divergence = Operator(
+    "KL",
+    _portable_divergence,
+    lambda tensor: (tensor(5, 300, trained=False), tensor(5, 300, trained=False)),
+    cpu=_compiled_divergence,
 )

@@ -31,7 +31,7 @@ class Gpt2:
 
     def __init__(self, files: TensorFiles) -> None:
         config = read_gpt2_config(files.folder)
-        self._body = _new_body(config)
+        self._body, self.vocab_size = _new_body(config), config.vocab_size
         head = self._body.get_input_embeddings().weight
         parameters = dict(self._body.named_parameters())
         places = {stored: [parameters[name] for name in names] for stored, names in _names(config.n_layer)}
@@ -39,13 +39,13 @@ class Gpt2:
             head = paddle.empty_like(head)
             places["lm_head.weight"] = [head]
         _load(places, files)
-        self._head = Head(head)
+        self.lm_head = Head(head)
 
     def __call__(
         self, input_ids: paddle.Tensor, layout: Segments, outputs_at: paddle.Tensor, targets: paddle.Tensor
     ) -> Scores:
         hidden = paddle.concat([self._body(ids.unsqueeze(0))[0] for ids in input_ids.split(list(layout.lengths))])
-        losses, predictions = self._head(hidden.index_select(outputs_at), targets)
+        losses, predictions = self.lm_head(hidden.index_select(outputs_at), targets)
         return Scores(losses, predictions, None)
 
     def evaluating(self) -> AbstractContextManager[None]:

@@ -1,12 +1,15 @@
 """A linear layer whose weight stays packed in memory, and its tensors in a compressed-tensors folder."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
+import numpy as np
 import paddle
 from paddle import nn
 from paddle.autograd import PyLayer, PyLayerContext
 
 from paddle_sft.errors import InputError
+from paddle_sft.formats.gguf_blocks import BlockType, BlockWeight
 from paddle_sft.formats.integer_weight import (
     IntegerWeight,
     WeightSource,
@@ -15,13 +18,13 @@ from paddle_sft.formats.integer_weight import (
 )
 from paddle_sft.formats.quantized_config import Quantization, Scheme
 from paddle_sft.formats.tensor_writing import LazyTensor, Tensors
-from paddle_sft.kernels.narrow import narrow_matmul
+from paddle_sft.kernels.narrow import narrow_matmul, scale_gradient
 from paddle_sft.kernels.packed_weight import PackedWeight
 from paddle_sft.kernels.weight_only import WeightOnlyWeight, is_approved, weight_only_matmul
 
 
 class PackedLinear(nn.Layer):
-    """The weight is no parameter and cannot be trained. Gradients reach the input and the bias."""
+    """The weight is no parameter. Gradients reach the input, the bias, and `packed.scales` if that asks for one."""
 
     def __init__(self, scheme: Scheme, inputs: int, outputs: int, bias: paddle.Tensor | None) -> None:
         super().__init__()
@@ -52,23 +55,50 @@ class PackedLinear(nn.Layer):
         if isinstance(packed, WeightOnlyWeight) and (hidden.dtype == packed.dtype or paddle.is_autocast_enabled()):
             output = weight_only_matmul(hidden if hidden.dtype == packed.dtype else hidden.astype(packed.dtype), packed)
         else:
-            output = _Matmul.apply(hidden, self)
+            output = _Matmul.apply(hidden, packed.scales, self)
         return output if self.bias is None else output + self.bias.astype(output.dtype)
+
+
+class BlockLinear(PackedLinear):
+    """On one of GGUF's grids."""
+
+    def set_integers(self, weight: IntegerWeight) -> None:
+        assert isinstance(weight, BlockWeight)
+        super().set_integers(weight)
+        self._rest = replace(weight, codes=np.empty(0), scales=np.empty(0), zeros=None, offsets=None)
+        self.register_buffer("offsets", None if weight.offsets is None else paddle.to_tensor(weight.offsets))
+
+    def integers(self) -> BlockWeight:
+        (codes, scales, zeros), offsets = self.packed.arrays(), self.offsets
+        offsets = None if offsets is None else offsets.numpy()
+        return replace(self._rest, codes=codes, scales=scales, zeros=zeros, offsets=offsets)
+
+    def forward(self, hidden: paddle.Tensor) -> paddle.Tensor:
+        output = super().forward(hidden)
+        if self.offsets is None:
+            return output
+        sums = hidden.astype("float32").reshape([len(hidden), len(self.offsets), -1]).sum(-1)
+        return output - paddle.matmul(sums, self.offsets).astype(output.dtype)
 
 
 class _Matmul(PyLayer):
     """The backward pass reads the packed weight again. It treats the rounding of activations as the identity."""
 
     @staticmethod
-    def forward(ctx: PyLayerContext, hidden: paddle.Tensor, layer: PackedLinear) -> paddle.Tensor:
-        ctx.packed, ctx.dtype = layer.packed, hidden.dtype
+    def forward(ctx: PyLayerContext, hidden: paddle.Tensor, scales: paddle.Tensor, layer: PackedLinear) -> paddle.Tensor:
+        ctx.packed, ctx.dtype, ctx.trains_hidden = layer.packed, hidden.dtype, not hidden.stop_gradient
         if layer.scheme.activations:
             hidden = rounded_activations(hidden, layer.input_scale)
+        ctx.hidden = None if scales.stop_gradient else hidden.detach()
         return narrow_matmul(hidden, layer.packed, False)
 
     @staticmethod
-    def backward(ctx: PyLayerContext, grad: paddle.Tensor) -> paddle.Tensor:
-        return narrow_matmul(grad, ctx.packed, True).astype(ctx.dtype)
+    def backward(ctx: PyLayerContext, grad: paddle.Tensor) -> tuple[paddle.Tensor | None, paddle.Tensor | None]:
+        hidden_grad = narrow_matmul(grad, ctx.packed, True).astype(ctx.dtype) if ctx.trains_hidden else None
+        hidden, ctx.hidden = ctx.hidden, None
+        if hidden is None:
+            return hidden_grad, None
+        return hidden_grad, scale_gradient(paddle.matmul(hidden, grad.astype(hidden.dtype), True), ctx.packed)
 
 
 def rounded_activations(hidden: paddle.Tensor, static_scale: float | None) -> paddle.Tensor:
@@ -96,7 +126,8 @@ def replace_with_packed(model: nn.Layer, name: str, scheme: Scheme) -> PackedLin
     """The new layer takes over the bias, and has no weight yet."""
     path, _, attribute = name.rpartition(".")
     old = layer_in(model, name)
-    layer = PackedLinear(scheme, old.weight.shape[0], old.weight.shape[1], old.bias)
+    kind = BlockLinear if isinstance(scheme, BlockType) else PackedLinear
+    layer = kind(scheme, old.weight.shape[0], old.weight.shape[1], old.bias)
     layer.training = old.training
     setattr(layer_in(model, path) if path else model, attribute, layer)
     return layer

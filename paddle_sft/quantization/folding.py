@@ -1,7 +1,6 @@
 """Finding a block's channel scales, and folding them into its weights. The block computes what it did before."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 import numpy as np
 import paddle
@@ -24,7 +23,7 @@ def scale_block(
     for site in sites:
         if site.source and (recipe.scales_all_linears or site.source.is_norm):
             weight = side_by_side(block, site.readers)
-            fitting = scheme if len(weight) % (scheme.group_size or 1) == 0 else replace(scheme, group_size=None)
+            fitting = scheme if scheme.fits(len(weight)) else Scheme(scheme.bits, None, scheme.symmetric)
             search = ScaleSearch(site, weight, fitting, calibration)
             found.append((site.source, site.readers, search.channels, search.scale(recipe)))
     for source, readers, channels, scale in found:

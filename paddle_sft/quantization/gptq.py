@@ -11,7 +11,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_sft.kernels.rounding import group_dots, round_in_turn, scale_groups
-from paddle_sft.quantization.grid import Grid, diagonal_blocks, storable
+from paddle_sft.quantization.grid import Grid, diagonal_blocks
 
 _DAMPING = 0.01
 _MORE_DAMPINGS = 8
@@ -48,12 +48,13 @@ def gptq_levels(weight: Tensor, hessian: Tensor, grid: Grid) -> Tensor:
     # That is GPTQ's update, without inverting H.
     backwards = order.flip(0)
     factor = _damped_cholesky(hessian.index_select(backwards).gather(backwards, axis=1)).flip([0, 1])
-    levels = _sweep(weight.index_select(order), paddle.zeros_like(weight), factor, order, grid)
+    levels = _sweep(grid.centred(weight).index_select(order), paddle.zeros_like(weight), factor, order, grid)
     return levels.index_select(paddle.argsort(order))
 
 
 def refined(weight: Tensor, hessian: Tensor, grid: Grid, levels: Tensor) -> tuple[Grid, Tensor]:
     """Refits the scales and chooses the levels again, in turn. Neither can raise the error."""
+    weight = grid.centred(weight)
     for _ in range(_REFINEMENTS):
         grid = _refitted(weight, hessian, grid, levels)
         values = grid.values(levels)
@@ -90,7 +91,7 @@ def _damped_cholesky(hessian: Tensor) -> Tensor:
 def _sweep(values: Tensor, pull: Tensor, coupling: Tensor, inputs: Tensor, grid: Grid) -> Tensor:
     """`inputs` says which input each row is."""
     groups = inputs // (len(inputs) // len(grid.scales))
-    return round_in_turn(values, pull, coupling, groups, grid.scales, *grid.limits)
+    return round_in_turn(values, pull, coupling, groups, grid.scales, *grid.limits, grid.table)
 
 
 def _refitted(weight: Tensor, hessian: Tensor, grid: Grid, levels: Tensor) -> Grid:
@@ -103,7 +104,7 @@ def _refitted(weight: Tensor, hessian: Tensor, grid: Grid, levels: Tensor) -> Gr
         own, inputs = slice(group, group + 1), slice(group * size, (group + 1) * size)
         own_levels, scale = grouped[own], grid.scales[own]
         slope = group_dots(own_levels, (hessian[inputs] @ gap).unsqueeze(0))
-        scales.append(storable((scale + slope / curvatures[own]).maximum(scale / 2), grid.dtype))
+        scales.append(grid.moved_scales(own, scale + slope / curvatures[own]))
         if group + 1 < groups:
             gap[inputs] = weight[inputs] - scale_groups(own_levels, scales[-1]).squeeze(0)
     return replace(grid, scales=paddle.concat(scales))

@@ -1,11 +1,14 @@
 """The values that each group of weights may take, and choosing their range. Weights are `[inputs, outputs]`."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
+from paddle_sft.formats.integer_weight import IntegerWeight
 from paddle_sft.formats.quantized_config import Scheme
 from paddle_sft.kernels.rounding import group_dots, round_groups, scale_groups
 
@@ -28,24 +31,46 @@ class Grid:
     def limits(self) -> tuple[Tensor, Tensor]:
         return self.scheme.lowest - self.zeros, self.scheme.highest - self.zeros
 
+    @property
+    def table(self) -> Tensor | None:
+        """The levels, if they are not whole numbers in a row."""
+        return None
+
     def grouped(self, weight: Tensor) -> Tensor:
         """As `[groups, inputs of a group, outputs]`."""
         return weight.reshape([len(self.scales), -1, weight.shape[1]])
 
+    def centred(self, weight: Tensor) -> Tensor:
+        """What `values` should come near."""
+        return weight
+
     def nearest_levels(self, weight: Tensor) -> Tensor:
-        return round_groups(self.grouped(weight), self.scales, *self.limits, False).reshape(weight.shape)
+        return self._rounded(weight, as_gaps=False)
 
     def gaps(self, weight: Tensor) -> Tensor:
         """What rounding to the nearest level adds to each weight."""
-        return round_groups(self.grouped(weight), self.scales, *self.limits, True).reshape(weight.shape)
+        return self._rounded(weight, as_gaps=True)
 
     def values(self, levels: Tensor) -> Tensor:
         return scale_groups(self.grouped(levels), self.scales).reshape(levels.shape)
 
-    def codes(self, levels: Tensor) -> Tensor:
-        """The int8 that are stored."""
-        shifted = levels if self.scheme.symmetric else self.grouped(levels) + self.zeros.unsqueeze(1)
-        return shifted.reshape(levels.shape).astype("int8")
+    def moved_scales(self, groups: slice, wanted: Tensor) -> Tensor:
+        """The scales nearest to `wanted` that these groups can have. None shrinks to less than half."""
+        return storable(wanted.maximum(self.scales[groups] / 2), self.dtype)
+
+    def integers(self, levels: Tensor, input_scale: float | None = None) -> IntegerWeight:
+        codes, zeros = levels, None
+        if not self.scheme.symmetric:
+            codes, zeros = self.grouped(levels) + self.zeros.unsqueeze(1), self.zeros.astype("int8").numpy()
+        codes = codes.reshape(levels.shape).astype("int8").numpy()
+        return IntegerWeight(self.scheme, codes, self.scales.numpy(), zeros, input_scale)
+
+    def _rounded(self, weight: Tensor, as_gaps: bool) -> Tensor:
+        grouped = self.grouped(self.centred(weight))
+        return round_groups(grouped, self.scales, *self.limits, as_gaps, self.table).reshape(weight.shape)
+
+
+G = TypeVar("G", bound=Grid)
 
 
 def storable(scales: Tensor, dtype: str) -> Tensor:
@@ -55,7 +80,7 @@ def storable(scales: Tensor, dtype: str) -> Tensor:
 
 def full_range(weight: Tensor, scheme: Scheme, dtype: str) -> Grid:
     """The grid that just covers each group's weights."""
-    return _spanning(*_ends(weight, scheme), scheme, dtype)
+    return _spanning(*ends(weight, scheme), scheme, dtype)
 
 
 def best_range(weight: Tensor, hessian: Tensor, scheme: Scheme, dtype: str) -> Grid:
@@ -63,17 +88,27 @@ def best_range(weight: Tensor, hessian: Tensor, scheme: Scheme, dtype: str) -> G
 
     `hessian` may be only the diagonal, which is quicker and takes the inputs as independent.
     """
-    low, high = _ends(weight, scheme)
-    is_diagonal, groups = hessian.ndim == 1, len(low)
-    blocks = hessian.reshape([groups, 1, -1]) if is_diagonal else diagonal_blocks(hessian, groups)
-    least, shares = paddle.full_like(low, np.inf), paddle.ones_like(low)
-    for share in _SHARES_OF_RANGE:
-        grid = _spanning(low * share, high * share, scheme, dtype)
+    low, high = ends(weight, scheme)
+    grids = (_spanning(low * share, high * share, scheme, dtype) for share in _SHARES_OF_RANGE)
+    return best_of(grids, weight, hessian)
+
+
+def best_of(grids: Iterable[G], weight: Tensor, hessian: Tensor) -> G:
+    """Each group takes the first of the grids with its least error."""
+    best, least, blocks, is_diagonal = None, None, None, hessian.ndim == 1
+    for grid in grids:
         gap = grid.grouped(grid.gaps(weight))
+        if blocks is None:
+            blocks = hessian.reshape([len(gap), 1, -1]) if is_diagonal else diagonal_blocks(hessian, len(gap))
         error = paddle.bmm(blocks, gap.square()).squeeze(1) if is_diagonal else group_dots(gap, paddle.bmm(blocks, gap))
-        shares = paddle.where(error < least, paddle.full_like(shares, share), shares)
+        if best is None or least is None:
+            best, least = grid, error
+            continue
+        wins, tensors = error < least, {name: own for name, own in vars(grid).items() if isinstance(own, Tensor)}
+        best = replace(best, **{name: paddle.where(wins, own, getattr(best, name)) for name, own in tensors.items()})
         least = least.minimum(error)
-    return _spanning(low * shares, high * shares, scheme, dtype)
+    assert best
+    return best
 
 
 def diagonal_blocks(hessian: Tensor, groups: int) -> Tensor:
@@ -85,7 +120,7 @@ def diagonal_blocks(hessian: Tensor, groups: int) -> Tensor:
     return hessian.reshape([-1, size]).index_select(rows * groups + rows // size).reshape([groups, size, size])
 
 
-def _ends(weight: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
+def ends(weight: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
     groups = weight.reshape([scheme.groups(len(weight)), -1, weight.shape[1]])
     return groups.min(1), groups.max(1)
 

@@ -80,7 +80,7 @@ def plan_layers(architecture: ModelSpec, keys: QuantizationKeys) -> LayerPlan:
     if not (chosen or keys.smooth or keys.do_awq):
         raise SettingError("skip_list_names", "leaves no layer to quantize; shorten it")
     scheme = _scheme(keys, chosen)
-    schemes = {linear.name: scheme for linear in chosen if linear.inputs % (scheme.group_size or 1) == 0}
+    schemes = {linear.name: scheme for linear in chosen if scheme.fits(linear.inputs)}
     if unfit := [linear.name for linear in chosen if linear.name not in schemes]:
         message = (
             "%d layers stay float, since groups of %d do not divide their inputs, the first being %s; set group_size"

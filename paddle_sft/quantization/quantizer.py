@@ -84,10 +84,9 @@ def quantize_blocks(
                         pass
                 quantizer = SiteQuantizer(block, recipe, calibration, dtype)
                 for site in walk.through(block):
-                    names = [name for name in site.readers if prefix + name in plan.schemes]
-                    if names and not site.is_only_scaled:
-                        wanted = aims.pop(site.readers[0], None)
-                        results = quantizer.quantize(site, names, plan.schemes[prefix + names[0]], wanted)
+                    schemes = {n: plan.schemes[prefix + n] for n in site.readers if prefix + n in plan.schemes}
+                    if schemes and not site.is_only_scaled:
+                        results = quantizer.quantize(site, schemes, aims.pop(site.readers[0], None))
                         outcome.layers.update({prefix + name: result for name, result in results})
             outcome.idle_experts.extend(prefix + name for name in walk.idle_experts)
             walk.idle_experts.clear()

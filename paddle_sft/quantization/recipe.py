@@ -16,6 +16,13 @@ class PiecewiseSearch:
 
 
 @dataclass(frozen=True)
+class Tuning:
+    steps: int
+    epochs: int
+    learning_rate: float
+
+
+@dataclass(frozen=True)
 class Recipe:
     """A method's number is its batches, and 0 if it is off."""
 
@@ -29,10 +36,15 @@ class Recipe:
     scales_all_linears: bool
     piecewise: PiecewiseSearch | None
     act_quant_method: str
+    tuning: Tuning | None = None
 
     @property
     def step_counts(self) -> list[int]:
         return sorted({self.smooth, self.awq, self.clip, self.gptq, self.observe} - {0})
+
+    @property
+    def most_steps(self) -> int:
+        return max(self.step_counts[-1], self.tuning.steps if self.tuning else 0)
 
     @property
     def methods(self) -> list[str]:
@@ -44,14 +56,17 @@ class Recipe:
             "do_gptq": self.gptq,
             "gptq_refine": self.refines,
         }
-        return [name for name, is_used in used.items() if is_used] or ["rounding"]
+        methods = [name for name, is_used in used.items() if is_used] or ["rounding"]
+        return [*methods, "tune_scales"] if self.tuning else methods
 
 
-def recipe_of(keys: QuantizationKeys) -> Recipe:
+def recipe_of(keys: QuantizationKeys, may_tune: bool = False) -> Recipe:
+    """With `may_tune`, the automatic recipe has `tune_scales`."""
     has_activations = keys.chosen_quant_type == "a8w8"
     is_automatic = all(getattr(keys, name) is None for name in METHOD_KEYS)
     smooths = has_activations if is_automatic else bool(keys.smooth)
     uses_gptq = is_automatic or bool(keys.do_gptq)
+    tunes = may_tune and is_automatic if keys.tune_scales is None else keys.tune_scales
     _refuse_idle_keys(keys, smooths, uses_gptq)
     given = [keys.smooth_step, keys.awq_step, keys.autoclip_step, keys.gptq_step]
     steps = keys.ptq_step or max(filter(None, given), default=_DEFAULT_STEPS)
@@ -71,6 +86,7 @@ def recipe_of(keys: QuantizationKeys) -> Recipe:
         scales_all_linears=keys.smooth_all_linears is not False,
         piecewise=piecewise if keys.smooth_piecewise_search else None,
         act_quant_method=keys.act_quant_method,
+        tuning=Tuning(keys.tune_step or steps, keys.tune_epochs, keys.tune_learning_rate) if tunes else None,
     )
 
 

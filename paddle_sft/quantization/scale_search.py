@@ -8,9 +8,9 @@ import paddle
 
 from paddle_sft.formats.quantized_config import Scheme
 from paddle_sft.kernels.rounding import scaled_peaks
+from paddle_sft.quantization.block_grid import covering_grid
 from paddle_sft.quantization.calibration import Calibration
 from paddle_sft.quantization.gptq import output_errors
-from paddle_sft.quantization.grid import full_range
 from paddle_sft.quantization.recipe import PiecewiseSearch, Recipe
 from paddle_sft.quantization.sites import Site
 
@@ -74,7 +74,7 @@ class ScaleSearch:
         def weight_error(scale: np.ndarray) -> float:
             per_input = paddle.to_tensor(scale[self.channels, None])
             scaled = self.weight * per_input
-            gap = full_range(scaled, self.scheme, "float32").gaps(scaled) / per_input
+            gap = covering_grid(scaled, self.scheme, "float32").gaps(scaled) / per_input
             return float(output_errors(gap, hessian).sum())
 
         errors = np.array(calibration.shared(weight_error, candidates))

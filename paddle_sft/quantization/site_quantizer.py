@@ -3,15 +3,18 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 
 import numpy as np
 import paddle
 from paddle import nn
 
 from paddle_sft.errors import InputError
+from paddle_sft.formats.gguf_blocks import BlockType
 from paddle_sft.formats.integer_weight import IntegerWeight
 from paddle_sft.formats.quantized_config import Scheme
 from paddle_sft.models.packed_linear import layer_in, replace_with_packed, rounded_activations
+from paddle_sft.quantization.block_grid import covering_grid, searched_grid
 from paddle_sft.quantization.calibration import Calibration, sum_of_outer_products
 from paddle_sft.quantization.folding import side_by_side
 from paddle_sft.quantization.gptq import (
@@ -25,7 +28,7 @@ from paddle_sft.quantization.gptq import (
     refined,
     try_ridge,
 )
-from paddle_sft.quantization.grid import Grid, best_range, full_range, storable
+from paddle_sft.quantization.grid import Grid, storable
 from paddle_sft.quantization.recipe import Recipe
 from paddle_sft.quantization.replay import Tensors
 from paddle_sft.quantization.sites import Site
@@ -50,9 +53,10 @@ class SiteQuantizer:
     dtype: str
 
     def quantize(
-        self, site: Site, names: list[str], scheme: Scheme, aim: Tensors | None
+        self, site: Site, schemes: dict[str, Scheme], aim: Tensors | None
     ) -> Iterator[tuple[str, LayerResult]]:
         """`aim` is the float model's entry in `Aims`, if the layers are to be corrected towards it."""
+        names, activations = list(schemes), next(iter(schemes.values())).activations
         recipe, weight = self.recipe, side_by_side(self.block, names)
         input_range = self._input_range(site)
         if not (np.isfinite(input_range) and paddle.isfinite(weight).all()):
@@ -60,11 +64,11 @@ class SiteQuantizer:
                 f"model_name_or_path: a weight or an input of {names[0]} in block {self.block.index} is not "
                 "a number; remove fp16 if it is set, or else the weights are broken"
             )
-        is_static = scheme.activations == "static"
+        is_static = activations == "static"
         input_scale = float(storable(paddle.to_tensor(input_range / 127, "float32"), self.dtype)) if is_static else None
         calibration, halves, hessians, steps = self.calibration, [], {}, recipe.gptq or recipe.observe
         if aim is not None:
-            seen = (lambda x: rounded_activations(x, input_scale)) if scheme.activations else (lambda x: x)
+            seen = (lambda x: rounded_activations(x, input_scale)) if activations else (lambda x: x)
             halves = [self._half(half, site, weight, aim, seen) for half in (0, 1)]
             hessians[steps] = halves[0].hessian + halves[1].hessian
         for count in sorted({steps, recipe.clip} - {0, *hessians}):
@@ -75,26 +79,33 @@ class SiteQuantizer:
         if ranks.is_first:
             weight = corrected(weight, halves, trials)
             halves.clear()
-            rounded = self._rounded(weight, scheme, hessians, hessians[steps])
+            rounded = list(self._rounded(weight, schemes, hessians, hessians[steps], input_scale))
         singular = any(ranks.gather(ranks.is_last and bool(recipe.gptq) and is_singular(hessians[steps])))
-        codes, scales, zeros, sizes, *errors = ranks.from_first(rounded or [])
-        dead_channels, start = int((hessians[steps].diagonal() == 0).sum()), 0
-        for name in names:
-            layer = replace_with_packed(self.block, name, scheme)
-            own, start = np.s_[..., start : start + layer.outputs], start + layer.outputs
-            own_zeros = None if scheme.symmetric else zeros[own].astype(np.int8)
-            layer.set_integers(IntegerWeight(scheme, codes[own], scales[own], own_zeros, input_scale))
-            shares = (float(np.sqrt(e[own].sum() / (sizes[own].sum() or 1))) for e in errors)
-            yield name, LayerResult(next(shares), next(shares), input_range, dead_channels, singular)
+        dead_channels = int((hessians[steps].diagonal() == 0).sum())
+        for name, (integers, error, rounding_error) in zip(names, ranks.from_first(rounded or []), strict=True):
+            replace_with_packed(self.block, name, integers.scheme).set_integers(integers)
+            yield name, LayerResult(error, rounding_error, input_range, dead_channels, singular)
 
     def _rounded(
-        self, weight: paddle.Tensor, scheme: Scheme, hessians: dict[int, paddle.Tensor], observed: paddle.Tensor
-    ) -> list[np.ndarray]:
-        """The codes, scales and zeros. Then each output's squared size, its error, and its error by plain rounding."""
-        grid, levels = self._levels(weight, scheme, hessians)
-        gaps = weight, grid.values(levels) - weight, full_range(weight, scheme, self.dtype).gaps(weight)
-        errors = [output_errors(gap, observed) for gap in gaps]
-        return [tensor.numpy() for tensor in (grid.codes(levels), grid.scales, grid.zeros, *errors)]
+        self,
+        weights: paddle.Tensor,
+        schemes: dict[str, Scheme],
+        hessians: dict[int, paddle.Tensor],
+        observed: paddle.Tensor,
+        input_scale: float | None,
+    ) -> Iterator[tuple[IntegerWeight, float, float]]:
+        """Each layer's integers, its error, and its error by plain rounding. Those of one scheme go together."""
+        done = 0
+        for scheme, names in groupby(schemes, schemes.__getitem__):
+            edges = np.cumsum([0, *(layer_in(self.block, name).weight.shape[1] for name in names)]).tolist()
+            weight, done = weights[:, done : done + edges[-1]].contiguous(), done + edges[-1]
+            grid, levels = self._levels(weight, scheme, hessians)
+            gaps = grid.values(levels) - grid.centred(weight), covering_grid(weight, scheme, self.dtype).gaps(weight)
+            sizes, *errors = (output_errors(gap, observed).numpy() for gap in (weight, *gaps))
+            integers = grid.integers(levels, input_scale)
+            for own in map(slice, edges, edges[1:]):
+                error, plain = (float(np.sqrt(e[own].sum() / (sizes[own].sum() or 1))) for e in errors)
+                yield integers.columns(own), error, plain
 
     def _levels(
         self, weight: paddle.Tensor, scheme: Scheme, hessians: dict[int, paddle.Tensor]
@@ -103,11 +114,11 @@ class SiteQuantizer:
         recipe = self.recipe
         hessian = damped(hessians[recipe.gptq]) if recipe.gptq else None
         if recipe.clip:
-            grid = best_range(weight, damped(hessians[recipe.clip]), scheme, self.dtype)
-        elif hessian is not None and scheme.bits == 4:
-            grid = best_range(weight, hessian.diagonal().contiguous(), scheme, self.dtype)
+            grid = searched_grid(weight, damped(hessians[recipe.clip]), scheme, self.dtype)
+        elif hessian is not None and (scheme.bits == 4 or isinstance(scheme, BlockType)):
+            grid = searched_grid(weight, hessian.diagonal().contiguous(), scheme, self.dtype)
         else:
-            grid = full_range(weight, scheme, self.dtype)
+            grid = covering_grid(weight, scheme, self.dtype)
         if hessian is None:
             return grid, grid.nearest_levels(weight)
         levels = gptq_levels(weight, hessian, grid)

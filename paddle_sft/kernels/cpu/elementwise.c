@@ -77,6 +77,31 @@ void exponentiate_rows(float *values, const float *peaks, float *totals, count r
     for (count row = 0; row < rows; row++) totals[row] = exponentiate(values + row * width, width, peaks[row]);
 }
 
+void row_divergence(float *logits, float *reference, float *divergences, count rows, count width) {
+#pragma omp parallel for if (rows * width > PARALLEL_FROM)
+    for (count row = 0; row < rows; row++) {
+        float *own = logits + row * width, *other = reference + row * width;
+        float own_peak = largest(own, width), other_peak = largest(other, width);
+        double own_total = 0, other_total = 0, weighted = 0;
+        for (count start = 0; start < width; start += 256) {
+            count stop = start + 256 < width ? start + 256 : width;
+            float own_sum = 0, other_sum = 0, gaps = 0;
+#pragma omp simd reduction(+ : own_sum, other_sum, gaps)
+            for (count i = start; i < stop; i++) {
+                float a = own[i] - own_peak, b = other[i] - other_peak;
+                own_sum += own[i] = exponential(a);
+                other_sum += other[i] = exponential(b);
+                gaps += other[i] * (b - a);
+            }
+            own_total += own_sum, other_total += other_sum, weighted += gaps;
+        }
+        divergences[row] = weighted / other_total + log(own_total / other_total);
+        float own_share = 1 / own_total, other_share = 1 / other_total;
+#pragma omp simd
+        for (count i = 0; i < width; i++) own[i] = own[i] * own_share - (other[i] *= other_share);
+    }
+}
+
 /* `rate` and `eps` already hold the bias corrections, and `kept` is what weight decay leaves. */
 void adamw(float *weight, const float *grad, float *mean, float *square, count n, double beta1, double beta2,
            double rate, double eps, double kept) {

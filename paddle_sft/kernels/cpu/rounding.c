@@ -3,22 +3,34 @@
 
 enum { ROWS_AT_ONCE = 32, COLUMNS_AT_ONCE = 512 };
 
-static inline float nearest(float value, float scale, float low, float high) {
+/* `table` may be NULL. */
+static inline float nearest(float value, float scale, float low, float high, const float *restrict table) {
+    if (table) {
+        float wanted = 2 * (value / scale), level = table[0];
+#pragma GCC unroll 15
+        for (int i = 1; i < 16; i++) {
+            float next = table[i];
+            level = wanted > table[i - 1] + next ? next : level;
+        }
+        return level;
+    }
     float level = rintf(value / scale);
     return level < low ? low : level > high ? high : level;
 }
 
+/* So that the loops have no branch. */
+#define WITH_AND_WITHOUT(table, loop) if (table) { _Pragma("omp simd") loop } else { _Pragma("omp simd") loop }
+
 /* The levels, or with `as_gaps` what rounding adds to each value. */
-void round_groups(const float *values, const float *scales, const float *low, const float *high, float *y, count groups,
-                  count size, count width, count as_gaps) {
+void round_groups(const float *values, const float *scales, const float *low, const float *high, const float *table,
+                  float *y, count groups, count size, count width, count as_gaps) {
 #pragma omp parallel for if (groups * size * width > PARALLEL_FROM)
     for (count row = 0; row < groups * size; row++) {
         count own = row * width, group = row / size * width;
-#pragma omp simd
-        for (count i = 0; i < width; i++) {
-            float level = nearest(values[own + i], scales[group + i], low[group + i], high[group + i]);
+        WITH_AND_WITHOUT(table, for (count i = 0; i < width; i++) {
+            float level = nearest(values[own + i], scales[group + i], low[group + i], high[group + i], table);
             y[own + i] = as_gaps ? level * scales[group + i] - values[own + i] : level;
-        }
+        })
     }
 }
 
@@ -53,7 +65,8 @@ void scaled_peaks(const float *values, const float *factors, float *y, count gro
 
 /* `levels` starts as the pull on each row, and `gaps` is scratch. All three are [rows, width], as `values` is. */
 void round_in_turn(const float *values, const float *coupling, const count *groups, const float *scales,
-                   const float *low, const float *high, float *levels, float *gaps, count rows, count width) {
+                   const float *low, const float *high, const float *table, float *levels, float *gaps, count rows,
+                   count width) {
     for (count start = 0; start < rows; start += ROWS_AT_ONCE) {
         count stop = start + ROWS_AT_ONCE < rows ? start + ROWS_AT_ONCE : rows;
         if (start)
@@ -70,13 +83,34 @@ void round_in_turn(const float *values, const float *coupling, const count *grou
                     for (count i = first; i < last; i++) levels[own + i] += share * gaps[earlier * width + i];
                 }
                 float pivot = coupling[row * rows + row];
-#pragma omp simd
-                for (count i = first; i < last; i++) {
+                WITH_AND_WITHOUT(table, for (count i = first; i < last; i++) {
                     float wanted = values[own + i] + levels[own + i] / pivot;
-                    levels[own + i] = nearest(wanted, scales[group + i], low[group + i], high[group + i]);
+                    levels[own + i] = nearest(wanted, scales[group + i], low[group + i], high[group + i], table);
                     gaps[own + i] = values[own + i] - levels[own + i] * scales[group + i];
-                }
+                })
             }
         }
     }
+}
+
+/* `grad` is [inputs, outputs]. `y` is laid out as the scales of `w` are, in tiles of 32 outputs. */
+void scale_gradient(const float *grad, const Weight *w, float *y, count inputs, count outputs) {
+    count groups = inputs / w->group, tiles = (outputs + 31) / 32;
+#pragma omp parallel for collapse(2) if (inputs * outputs > PARALLEL_FROM)
+    for (count group = 0; group < groups; group++)
+        for (count tile = 0; tile < tiles; tile++) {
+            count width = outputs - tile * 32 < 32 ? outputs - tile * 32 : 32, at = (tile * groups + group) * 32;
+            float sums[32] = {0}, totals[32] = {0}, codes[32];
+            for (count row = group * w->group; row < (group + 1) * w->group; row++) {
+                const int8_t *held = (const int8_t *)w->values + (tile * inputs + row) * (w->kind == INT4 ? 16 : 32);
+                if (w->kind == INT4)
+                    for (int i = 0; i < 16; i++) codes[i] = ((held[i] & 15) ^ 8) - 8, codes[i + 16] = held[i] >> 4;
+                else
+                    for (int i = 0; i < 32; i++) codes[i] = held[i];
+                const float *own = grad + row * outputs + tile * 32;
+#pragma omp simd
+                for (count i = 0; i < width; i++) sums[i] += own[i] * codes[i], totals[i] += own[i];
+            }
+            for (int i = 0; i < 32; i++) y[at + i] = sums[i] - (w->zeros ? w->zeros[at + i] * totals[i] : 0);
+        }
 }
