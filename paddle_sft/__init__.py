@@ -11,6 +11,7 @@ __all__ = [
     "SFTConfig",
     "SFTTrainer",
     "Task",
+    "export",
     "generate",
     "load_dataset",
     "load_model",
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from paddle_sft.evaluation.tasks import Task, register_task
     from paddle_sft.loading.load import load_model
     from paddle_sft.training.trainer import SFTTrainer
+    from paddle_sft.workflows.export import export
     from paddle_sft.workflows.merge import merge
     from paddle_sft.workflows.perplexity import perplexity
     from paddle_sft.workflows.quantize import quantize
@@ -39,6 +41,7 @@ _WITHOUT_PADDLE = {
     "PackedDataset": "datasets.packed",
     "SFTConfig": "config.settings",
     "Task": "evaluation.tasks",
+    "export": "workflows.export",
     "load_dataset": "data.readers",
     "merge": "workflows.merge",
     "perplexity": "workflows.perplexity",

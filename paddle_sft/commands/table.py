@@ -13,9 +13,10 @@ from paddle_sft.config.settings import SFTConfig
 from paddle_sft.files import JsonObject
 from paddle_sft.reports.data_text import render_survey
 from paddle_sft.reports.perplexity import as_plain_text
-from paddle_sft.reports.quantization_page import summary_text
+from paddle_sft.reports.quantization_page import export_text, summary_text
 from paddle_sft.results import MergeResult, QuantizationResult
 from paddle_sft.workflows.evaluate import Metrics, evaluate
+from paddle_sft.workflows.export import export
 from paddle_sft.workflows.generate import answer_prompts
 from paddle_sft.workflows.inspect import inspect
 from paddle_sft.workflows.merge import merge
@@ -91,6 +92,7 @@ COMMANDS = {
     "merge": Command(partial(merge, caller=COMMAND_LINE), _merge_text),
     # The file of a training run may say `do_train`, and this command never trains.
     "quantize": Command(partial(quantize, caller=COMMAND_LINE, do_train=False), summary_text),
+    "export": Command(partial(export, caller=COMMAND_LINE), export_text),
     "recipes": Command(list_recipes, _recipes_text),
     "quickstart": Command(partial(quickstart, caller=COMMAND_LINE), _quickstart_text),
 }

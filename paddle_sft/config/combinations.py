@@ -70,6 +70,17 @@ def degrees_for(config: SFTConfig, ranks: int) -> Degrees:
     return _degrees(config, ranks)
 
 
+def check_whole_on_each_rank(config: SFTConfig, ranks: int) -> None:
+    degrees = degrees_for(config, ranks)
+    splits = {
+        "tensor_parallel_degree": degrees.tensor > 1,
+        "pipeline_parallel_degree": degrees.pipeline > 1,
+        "sharding": degrees.sharding_stage == 3,
+    }
+    for name in (name for name, is_split in splits.items() if is_split):
+        raise SettingError(name, "splits the model, and this command needs it whole on each rank; remove the key")
+
+
 def launch_problems(command: str, config: SFTConfig, ranks: int) -> Iterator[SettingError]:
     """`inspect` has none, since it describes a launch other than its own."""
     if command == "inspect":

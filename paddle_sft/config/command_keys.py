@@ -4,11 +4,13 @@ from collections.abc import Collection, Iterator
 
 from paddle_sft.config.data_keys import DataKeys, OrderKeys
 from paddle_sft.config.evaluation_keys import EvaluationKeys, PerplexityKeys, SamplingKeys, TaskKeys
+from paddle_sft.config.export_keys import ExportKeys
 from paddle_sft.config.freeze_keys import FreezeKeys
 from paddle_sft.config.quantization_keys import METHOD_KEYS, QuantizationKeys
 from paddle_sft.config.settings import SettingError, SFTConfig
 from paddle_sft.config.token_keys import LengthKeys, MaskKeys, RowKeys
 from paddle_sft.config.training_keys import UpdateKeys
+from paddle_sft.config.upload_keys import UploadKeys
 
 _DASHBOARDS = {"report_to", "logging_dir", "run_name"}
 _ORDER = {"per_device_train_batch_size", "data_seed"}
@@ -26,12 +28,16 @@ _DECODING |= {"repetition_penalty", "skip_special_tokens", "tools"}
 _ANSWERING = {"eval_with_do_generation", "do_predict", "test_dataset", *TaskKeys.model_fields}
 _QUANTIZING, _WINDOWS = set(QuantizationKeys.model_fields), set(PerplexityKeys.model_fields)
 _SCORING_ONLY = _TRAINING | _ORDER | _SAVING | _QUANTIZING | {"show"}
+_NOT_QUANTIZING = {"show", *_ROUNDING, *_TRAINING, *_DASHBOARDS, *_ANSWERING, *SamplingKeys.model_fields}
+# A GGUF file's type says all that these would.
+_SCHEMES = {"quant_type", "group_size", "weight_quant_method", "symmetric", "act_quant_method", "max_ppl_increase"}
 _UNUSED = {
     "train": {"prompt", "show", *_WINDOWS},
     "eval": {"prompt", *_SCORING_ONLY, *_WINDOWS},
     "ppl": {*_SCORING_ONLY, *_DASHBOARDS, *_ANSWERING, *SamplingKeys.model_fields},
     "generate": {*_SCORING_ONLY, *_DASHBOARDS, *_WINDOWS, *_ANSWERING} - {"eval_with_do_generation"},
-    "quantize": {"show", *_ROUNDING, *_TRAINING, *_DASHBOARDS, *_ANSWERING, *SamplingKeys.model_fields},
+    "quantize": _NOT_QUANTIZING,
+    "export": {*_NOT_QUANTIZING, *_SCHEMES, "do_ptq", "save_scales_json"},
     "merge": {
         *(_SCORING_ONLY - _SAVING),
         *(_DASHBOARDS | _WINDOWS | _ANSWERING | _DECODING),
@@ -43,7 +49,9 @@ _UNUSED = {
 # Keys that ask for a result of its own -> the command that gives it.
 _REQUESTS = {
     **dict.fromkeys(["eval_with_do_generation", "do_predict", "eval_task"], "eval"),
-    **dict.fromkeys(["do_ptq", "quant_type", "max_ppl_increase", *METHOD_KEYS], "quantize"),
+    **dict.fromkeys(["do_ptq", "quant_type", "max_ppl_increase", "tune_scales", *METHOD_KEYS], "quantize"),
+    "gguf_type": "export",
+    "push_to_hub": "export",
     **dict.fromkeys(["stride", "max_tokens"], "ppl"),
     "prompt": "generate",
     "self_test": "doctor",
@@ -60,8 +68,16 @@ def unused_keys(command: str, config: SFTConfig) -> dict[str, str]:
         unused = unused | (_QUANTIZING - _REQUESTS.keys()) if config.do_train else _UNUSED["eval"] - _REQUESTS.keys()
     if command != "doctor":
         unused = unused | {"self_test"}
-    if command != "merge":
+    if command not in ("merge", "export"):
         unused = unused | {"merge_base"}
+    if command not in ("train", "merge", "quantize", "export"):
+        unused = unused | UploadKeys.model_fields.keys()
+    if command != "export":
+        unused = unused | ExportKeys.model_fields.keys()
+    elif config.chosen_export_format != "gguf":
+        unused = unused | _QUANTIZING | {"llama_cpp"}
+    else:
+        unused = unused | {"save_dtype"} | (_QUANTIZING if config.gguf_type in ("f32", "f16", "bf16") else set())
     reasons = dict.fromkeys(unused, f"this run of `{command}` does not use it")
     if command in ("train", "eval") and not (config.eval_with_do_generation or config.eval_task or config.do_predict):
         reasons = dict.fromkeys(_DECODING, "nothing is generated without eval_with_do_generation") | reasons
@@ -86,6 +102,8 @@ def unmet_requests(command: str, config: SFTConfig, flagged: Collection[str]) ->
         )
     quantizes = command == "quantize" or (command == "train" and config.asks_to_quantize)
     unused = unused_keys(command, config)
+    if command != "export" and "export_format" in flagged and config.export_format not in (None, "huggingface"):
+        yield SettingError("export_format", f"is not done by `{command}`; run `paddle-sft export` on its result")
     if command == "train" and config.do_train and config.tools and "tools" not in unused:
         yield SettingError("tools", 'reaches sampled answers but no training row; give the rows "tools" instead')
     for name in unused:

@@ -18,13 +18,17 @@ from paddle_sft.errors import InputError
 from paddle_sft.evaluation.corpus import Corpus, row_corpus, text_corpora
 from paddle_sft.formats.tensor_files import TensorFiles
 from paddle_sft.loading.description import best_checkpoint_name, model_source
+from paddle_sft.loading.source import SourceWeights
 from paddle_sft.models.gpt2_config import check_gpt2_settings, is_gpt2, read_gpt2_config
+from paddle_sft.models.model_files import open_model
+from paddle_sft.models.shapes import EMBEDDING, HEAD
 from paddle_sft.models.splitting import check_splits
 from paddle_sft.objectives.registry import require_perplexity
 
 if TYPE_CHECKING:
     from paddle_sft.loading.model import LanguageModel
     from paddle_sft.models.gpt2 import Gpt2
+    from paddle_sft.models.modules.head import Head
 
 _NO_LIMIT = 2**30
 
@@ -52,6 +56,23 @@ class ScoredModel:
         if isinstance(head := getattr(model, "lm_head", None), Head):
             head.keeps_logits_split = self.config.tensor_parallel_output
         return model
+
+    def head_of(self, model: "LanguageModel | Gpt2") -> tuple[int, "Head | None"]:
+        """The size of the vocabulary, and a head that still works once the model is gone."""
+        import paddle
+
+        from paddle_sft.models.gpt2 import Gpt2
+        from paddle_sft.models.modules.head import Head
+
+        if isinstance(model, Gpt2):
+            return len(model.lm_head.weight), model.lm_head
+        architecture = model.architecture
+        if model.topology.degrees.sharding_stage < 3:
+            return architecture.vocab_size, getattr(model, "lm_head", None)
+        source = model_source(self.config, settle="always")
+        weights = SourceWeights(source, open_model(source.base, source.base_architecture)).merged("float32")
+        table = weights[EMBEDDING if architecture.tied_embeddings else HEAD].read()
+        return architecture.vocab_size, Head(paddle.to_tensor(table), architecture.logit_cap)
 
 
 def scored_models(config: SFTConfig, degrees: Degrees) -> list[ScoredModel]:

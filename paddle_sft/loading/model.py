@@ -134,6 +134,18 @@ class LanguageModel(ParallelDecoder):
         model.eval()
         return model
 
+    @classmethod
+    def from_weights(cls, architecture: ModelSpec, weights: Any, dtype: str) -> "LanguageModel":
+        """A whole float model from anything that reads tensors by our names."""
+        with _default_dtype(dtype), paddle.LazyGuard():
+            model = cls(architecture, Topology())
+        for parameter in model.parameters():
+            parameter.initialize()
+        set_matmuls(model)
+        load_weights(model, weights)
+        model.eval()
+        return model
+
     def load_checkpoint(self, folder: Path) -> None:
         """Read back what `save_pretrained` wrote."""
         if self.adapter:

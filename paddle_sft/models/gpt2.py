@@ -31,7 +31,7 @@ class Gpt2:
 
     def __init__(self, files: TensorFiles) -> None:
         config = read_gpt2_config(files.folder)
-        self._body, self.vocab_size = _new_body(config), config.vocab_size
+        self._body = _new_body(config)
         head = self._body.get_input_embeddings().weight
         parameters = dict(self._body.named_parameters())
         places = {stored: [parameters[name] for name in names] for stored, names in _names(config.n_layer)}

@@ -1,23 +1,27 @@
 """The rows that `quantize` calibrates on, and the other rows that it measures on. Nothing here imports Paddle."""
 
+import json
 import logging
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 
 from paddle_sft.config.data_keys import PackKeys
+from paddle_sft.config.evaluation_keys import PerplexityKeys
 from paddle_sft.config.settings import SettingError, SFTConfig
 from paddle_sft.data.examples import Example
 from paddle_sft.data.tokenizer import Tokenizer
 from paddle_sft.datasets.packed import PackedDataset
 from paddle_sft.datasets.splits import named_paths, read_rows, split_rows
-from paddle_sft.evaluation.corpus import Corpus, Examples, fingerprint_of
+from paddle_sft.evaluation.corpus import Corpus, Examples, fingerprint_of, text_corpora
 from paddle_sft.evaluation.scored import ScoredFile, is_text, scored_files
+from paddle_sft.files import JsonObject
 from paddle_sft.results import ChangedRows
 
 logger = logging.getLogger(__name__)
@@ -25,6 +29,7 @@ logger = logging.getLogger(__name__)
 Pack = list[Example]
 # Without evaluation rows, this share of the calibration rows is held out, but no more than so many.
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 64
+_SAMPLE, _SAMPLE_TOKENS = Path(__file__).parents[1] / "sample" / "train.jsonl", 1024
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,14 @@ class QuantizationData:
     measured_on: str
     changed_rows: list[ChangedRows]
 
+    def figures(self) -> JsonObject:
+        sizes = [len(example) for pack in self.calibration.packs for example in pack]
+        return {"measured_on": self.measured_on, "calibration_rows": len(sizes), "calibration_tokens": sum(sizes)}
+
+    def description(self) -> str:
+        calibrating = "calibrating on {calibration_rows:,} rows ({calibration_tokens:,} tokens), "
+        return (calibrating * bool(self.calibration) + "measuring on {measured_on}").format(**self.figures())
+
 
 def calibration_order(count: int, keys: PackKeys) -> list[int]:
     return list(range(count)) if keys.no_shuffle else np.random.RandomState(keys.order_seed).permutation(count).tolist()
@@ -61,11 +74,7 @@ def quantization_data(config: SFTConfig, tokenizer: Tokenizer, wanted_packs: int
     makers = [makers[index] for index in calibration_order(len(makers), config)]
     if files:
         if packs := list(islice(_unmeasured(makers, files), wanted_packs)):
-            changes += [
-                ChangedRows(f.name, fate, at) for f in files for fate, at in f.corpora[0].changed_rows.items() if at
-            ]
-            names = ", ".join(file.name for file in files)
-            return QuantizationData(CalibrationRows(packs), _joined([f.corpora[0] for f in files]), names, changes)
+            return QuantizationData(CalibrationRows(packs), *_measure_of(files), changes + _changes_in(files))
         logger.warning("eval_dataset holds all calibration rows, so only some of them are held out to measure on")
     if len(makers) == 1:
         # A single pack is taken apart, so that some of its rows can be held out.
@@ -78,6 +87,28 @@ def quantization_data(config: SFTConfig, tokenizer: Tokenizer, wanted_packs: int
     measured = _held_out([example for make in makers[-count:] for example in make()], config)
     packs = [make() for make in makers[:-count][:wanted_packs]]
     return QuantizationData(CalibrationRows(packs), measured, "held-out calibration rows", changes)
+
+
+def measuring_data(config: SFTConfig, tokenizer: Tokenizer) -> QuantizationData:
+    """For a run that does not calibrate. Without any data, it measures on the text of the built-in sample."""
+    if config.eval_dataset:
+        files = _measured_files(config, tokenizer)
+        return QuantizationData(CalibrationRows([]), *_measure_of(files), _changes_in(files))
+    if config.dataset_name_or_path:
+        return replace(quantization_data(config, tokenizer, 1), calibration=CalibrationRows([]))
+    rows = map(json.loads, _SAMPLE.read_text(encoding="utf-8").splitlines())
+    text = "\n\n".join("\n".join(row.values()) for row in rows)
+    keys = PerplexityKeys(max_tokens=config.max_tokens or _SAMPLE_TOKENS)
+    (corpus,) = text_corpora(text, _SAMPLE.name, [tokenizer], min(config.max_length, _SAMPLE_TOKENS // 2), keys)
+    return QuantizationData(CalibrationRows([]), corpus, "the built-in sample", [])
+
+
+def _measure_of(files: list[ScoredFile]) -> tuple[Corpus, str]:
+    return _joined([file.corpora[0] for file in files]), ", ".join(file.name for file in files)
+
+
+def _changes_in(files: list[ScoredFile]) -> list[ChangedRows]:
+    return [ChangedRows(f.name, fate, at) for f in files for fate, at in f.corpora[0].changed_rows.items() if at]
 
 
 def _measured_files(config: SFTConfig, tokenizer: Tokenizer) -> list[ScoredFile]:

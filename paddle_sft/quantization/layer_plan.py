@@ -71,11 +71,7 @@ def plan_layers(architecture: ModelSpec, keys: QuantizationKeys) -> LayerPlan:
     if architecture.quantization:
         raise SettingError("model_name_or_path", "is already quantized; give the float model")
     linears, always_float = linears_and_float_layers(architecture)
-    for entry in keys.skip_list_names:
-        if not any(entry in name for name in ["lm_head", *always_float, *(linear.name for linear in linears)]):
-            raise SettingError(
-                "skip_list_names", f"no layer has {entry!r} in its name; they are like {linears[0].name}"
-            )
+    check_skip_list(architecture, keys.skip_list_names)
     chosen = [linear for linear in linears if not any(entry in linear.name for entry in keys.skip_list_names)]
     if not (chosen or keys.smooth or keys.do_awq):
         raise SettingError("skip_list_names", "leaves no layer to quantize; shorten it")
@@ -92,6 +88,15 @@ def plan_layers(architecture: ModelSpec, keys: QuantizationKeys) -> LayerPlan:
             "%s stays float beside quantized layers that vLLM fuses it with, so vLLM will not load this", split[0]
         )
     return LayerPlan(linears, always_float, scheme, schemes, architecture.layout.always_stacked)
+
+
+def check_skip_list(architecture: ModelSpec, entries: list[str]) -> None:
+    linears, always_float = linears_and_float_layers(architecture)
+    for entry in entries:
+        if not any(entry in name for name in ["lm_head", *always_float, *(linear.name for linear in linears)]):
+            raise SettingError(
+                "skip_list_names", f"no layer has {entry!r} in its name; they are like {linears[0].name}"
+            )
 
 
 def _scheme(keys: QuantizationKeys, linears: list[Linear]) -> Scheme:

@@ -4,7 +4,7 @@ The other methods see one layer at a time. This one sees what all their errors d
 """
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -93,11 +93,11 @@ class _Tuned:
 
 
 def tune_scales(
-    model: Decoder, lessons: Lessons, tuning: Tuning, dtype: str, progress: Callable[[Sequence], Iterator] = iter
-) -> str | None:
-    """`dtype` is what floats will be stored as. If the tuning is not kept, this says why. All ranks must call it."""
+    model: Decoder, lessons: Lessons, tuning: Tuning, dtype: str, progress: Callable[[list], Iterable] = iter
+) -> list[str]:
+    """`dtype` is what floats will be stored as. If the tuning is not kept, a note says why. All ranks must call it."""
     if not lessons.held_out:
-        return "tune_scales needs two calibration rows, one of them to check it on, so the scales were not tuned"
+        return ["tune_scales needs two calibration rows, one of them to check it on, so the scales were not tuned"]
     # The backward pass needs all blocks at once. They are packed by now.
     move(model, paddle.get_device())
     for parameter in model.parameters():
@@ -118,13 +118,14 @@ def tune_scales(
     after = _held_out_divergence(model, lessons)
     logger.info(f"tune_scales, {len(updates)} updates: the KL of rows held out went from {before:.5f} to {after:.5f}")
     if after < before:
-        return _round_scales(model, dtype)
+        _round_scales(model, dtype)
+        return []
     for one in tuned:
         one.set(one.start)
-    return (
+    return [
         f"tune_scales took the KL of rows held out from {before:.3g} to {after:.3g}, so it was undone; "
         "more rows or a lower tune_learning_rate may help"
-    )
+    ]
 
 
 def _tuned_tensors(model: Decoder) -> Iterator[_Tuned]:

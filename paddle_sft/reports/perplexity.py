@@ -12,7 +12,7 @@ from paddle_sft.reports.tables import csv_table, markdown_table, markdown_text, 
 from paddle_sft.reports.text import MISSING, shown, signed
 from paddle_sft.results import ChangedRows, Comparison, Interval, PerplexityRow
 
-NUMBER_COLUMNS = ("ppl", "95% interval", "bits/byte", "tokens")
+NUMBER_COLUMNS = ("ppl", "95% interval", "bits/byte", "tokens", "KL", "same top")
 _FATES = ("truncated", "split", "dropped", "skipped")
 
 # In percent of a chart's width.
@@ -38,6 +38,7 @@ def as_csv(results: Sequence[PerplexityRow]) -> str:
 
 def readable_rows(results: Sequence[PerplexityRow]) -> list[dict[str, str]]:
     compares = any(result["versus_first"] for result in results)
+    agrees = any(result["kl"] is not None for result in results)
     return [
         {
             "data": result["data"],
@@ -46,6 +47,7 @@ def readable_rows(results: Sequence[PerplexityRow]) -> list[dict[str, str]]:
             "95% interval": span(result["ppl_ci95"], shown),
             "bits/byte": shown(result["bits_per_byte"]),
             "tokens": shown(result["scored_tokens"]),
+            **(_agreement_cells(result) if agrees else {}),
             **(_comparison_cells(result["versus_first"]) if compares else {}),
         }
         for result in results
@@ -65,6 +67,8 @@ def notes(results: Sequence[PerplexityRow]) -> list[str]:
             f"A change is from {results[0]['model']}. Its 95% interval is paired, on the same rows or blocks of text, "
             "so it can show a difference where the two models' own intervals overlap."
         )
+    if any(result["kl"] is not None for result in results):
+        lines.append("KL is how far the predictions lie from that model's, and same top how often they pick its token.")
     if any(comparison["metric"] == "bits_per_byte" for comparison in comparisons):
         lines.append("Where models predict different tokens, their perplexities do not compare: bits per byte do.")
     if not all(result["ppl_ci95"] for result in results):
@@ -95,6 +99,12 @@ def change_text(comparison: Comparison) -> str:
     )
 
 
+def _agreement_cells(result: PerplexityRow) -> dict[str, str]:
+    if result["kl"] is None:
+        return {"KL": "", "same top": ""}
+    return {"KL": shown(result["kl"], 3), "same top": f"{result['top_token_agreement']:.1%}"}
+
+
 def _comparison_cells(comparison: Comparison | None) -> dict[str, str]:
     return {
         "change": change_text(comparison) if comparison else "",
@@ -120,6 +130,7 @@ def _flat(result: Mapping[str, Any]) -> JsonObject:
         "compared_by": comparison.get("metric"),
         **with_interval(comparison, "difference"),
         "verdict": comparison.get("verdict"),
+        **{name: result[name] for name in ("kl", "top_token_agreement")},
     }
 
 

@@ -1,4 +1,4 @@
-"""What `quantize` reports: `report.html`, and a few lines for the terminal."""
+"""What `quantize` and `export` report: `report.html`, and a few lines for the terminal."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from paddle_sft.files import JsonObject
 from paddle_sft.reports.pages import render_page
 from paddle_sft.reports.text import counted, printable, shown
-from paddle_sft.results import ChangedRows, QuantizationResult
+from paddle_sft.results import Change, ChangedRows, ExportResult, QuantizationResult
 
 
 def render_quantization_page(result: QuantizationResult, changes: Sequence[ChangedRows], settings: JsonObject) -> str:
@@ -23,22 +23,40 @@ def render_quantization_page(result: QuantizationResult, changes: Sequence[Chang
 
 
 def summary_text(result: QuantizationResult) -> str:
-    lines = [f"{name:<12}{figure}  ({note})" for name, figure, note in _tiles(result)]
-    lines += [f"raised to {level}: {layers}" for level, layers in _raised(result).items()]
-    return printable("\n".join(lines))
+    raised = [f"raised to {level}: {layers}" for level, layers in _raised(result).items()]
+    return _as_text(_tiles(result), raised)
 
 
-def _tiles(result: QuantizationResult) -> list[tuple[str, str, str]]:
+def export_text(result: ExportResult) -> str:
+    place = "in llama.cpp" if result["checked_in"] == "llama.cpp" else "by reading it back"
+    found = f"on {result['measured_on']}; the prompt tokens and the stop tokens are the same"
+    saved = f"saved {result['file'] or result['output_dir']}"
+    return _as_text([*_change_tiles(result), ("checked", place, found)], [saved])
+
+
+def _as_text(tiles: list[tuple[str, str, str]], more: list[str]) -> str:
+    return printable("\n".join([*(f"{name:<12}{figure}  ({note})" for name, figure, note in tiles), *more]))
+
+
+def _change_tiles(result: Change) -> list[tuple[str, str, str]]:
     change = f"{result['ppl_increase']:+.2%}"
     if interval := result["ppl_increase_ci95"]:
         change += f", 95% interval {interval[0]:+.2%} to {interval[1]:+.2%}"
     share = result["bytes_after"] / result["bytes_before"]
     tiles = [
         ("perplexity", shown(result["ppl_after"]), f"{shown(result['ppl_before'])} before; {change}"),
+        ("KL", shown(result["kl"], 3), f"the same top token at {result['top_token_agreement']:.1%}"),
         ("size", _megabytes(result["bytes_after"]), f"{share:.0%} of {_megabytes(result['bytes_before'])}"),
-        ("calibration", counted(result["calibration_tokens"], "token"), counted(result["calibration_rows"], "row")),
-        ("time", f"{shown(result['quantize_seconds'], 3)} s", ", ".join(result["methods"])),
     ]
+    if tokens := result["calibration_tokens"]:
+        tiles.append(("calibration", counted(tokens, "token"), counted(result["calibration_rows"], "row")))
+    if result["methods"]:
+        tiles.append(("time", f"{shown(result['quantize_seconds'], 3)} s", ", ".join(result["methods"])))
+    return tiles
+
+
+def _tiles(result: QuantizationResult) -> list[tuple[str, str, str]]:
+    tiles = _change_tiles(result)
     if "gain_kept" in result:
         kept = "no gain" if result["gain_kept"] is None else f"{result['gain_kept']:.0%}"
         base, tuned, quantized = map(shown, (result["loss_base"], result["loss_tuned"], result["loss_quantized"]))

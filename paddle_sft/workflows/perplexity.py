@@ -13,10 +13,11 @@ from paddle_sft.evaluation.corpus import Corpus
 from paddle_sft.evaluation.scored import ScoredFile, ScoredModel, scored_files, scored_models, with_common_window
 from paddle_sft.files import write_json, write_text
 from paddle_sft.reports.perplexity import as_csv, as_markdown, render_perplexity_page
-from paddle_sft.results import ChangedRows, PerplexityResult, PerplexityRow
+from paddle_sft.results import Agreement, ChangedRows, PerplexityResult, PerplexityRow
 from paddle_sft.workflows.caller import PROGRAM, Caller, launched_ranks, prepare_and_join, running
 
 if TYPE_CHECKING:
+    from paddle_sft.evaluation.divergence import Predictions
     from paddle_sft.evaluation.perplexity import Measurement
     from paddle_sft.parallel.topology import Topology
 
@@ -41,12 +42,13 @@ def _perplexity(config: SFTConfig, caller: Caller) -> PerplexityResult:
     config = with_common_window(config, models)
     files, topology = prepare_and_join(config, caller, lambda: _prepare(config, models))
     measured = []
+    references: dict[str, Predictions] | None = {} if models[1:] else None
     for index, model in enumerate(models):
-        measured.append(_measure(model, [(file.name, file.corpora[index]) for file in files], topology))
+        measured.append(_measure(model, [(file.name, file.corpora[index]) for file in files], topology, references))
         # A model holds cycles, and must be gone before the next one loads.
         gc.collect()
     rows = [
-        _row(model, file, by_model[index], by_model[0] if index else None, config)
+        _row(model, file, *by_model[index], by_model[0][0] if index else None, config)
         for file, by_model in zip(files, zip(*measured, strict=True), strict=True)
         for index, model in enumerate(models)
     ]
@@ -65,18 +67,36 @@ def _prepare(config: SFTConfig, models: list[ScoredModel]) -> list[ScoredFile]:
     return files
 
 
-def _measure(scored: ScoredModel, corpora: list[tuple[str, Corpus]], topology: "Topology") -> list["Measurement"]:
+def _measure(
+    scored: ScoredModel,
+    corpora: list[tuple[str, Corpus]],
+    topology: "Topology",
+    references: "dict[str, Predictions] | None",
+) -> list[tuple["Measurement", Agreement]]:
+    """The first model fills `references`, and the others are compared with those."""
+    from paddle_sft.evaluation.divergence import Predictions
     from paddle_sft.evaluation.perplexity import measure
 
-    model, measurements = scored.load(), []
+    model, measurements, is_first = scored.load(), [], not references
+    head = None if references is None else scored.head_of(model)
     for name, corpus in corpora:
         logger.info(f"{scored.name} on {name}: {corpus.scored_by_example.sum():,} tokens to score")
-        measurements.append(measure(model, corpus, scored.config, topology, f"{scored.name}: its loss on {name}"))
+        predictions, agreement = head and Predictions(corpus, *head), Agreement(kl=None, top_token_agreement=None)
+        measured = measure(model, corpus, scored.config, topology, f"{scored.name}: its loss on {name}", predictions)
+        if predictions and references is not None:
+            reference = references.setdefault(name, predictions)
+            agreement = agreement if is_first else predictions.agreement_with(reference, topology)
+        measurements.append((measured, agreement))
     return measurements
 
 
 def _row(
-    model: ScoredModel, file: ScoredFile, measured: "Measurement", first: "Measurement | None", config: SFTConfig
+    model: ScoredModel,
+    file: ScoredFile,
+    measured: "Measurement",
+    agreement: Agreement,
+    first: "Measurement | None",
+    config: SFTConfig,
 ) -> PerplexityRow:
     return {
         "model": model.name,
@@ -85,6 +105,7 @@ def _row(
         "max_length": config.max_length,
         "stride": (config.stride or config.max_length) if file.is_text else None,
         **measured.metrics(),
+        **agreement,
         "versus_first": measured.compared_with(first) if first else None,
     }
 

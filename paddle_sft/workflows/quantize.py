@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
@@ -17,20 +16,26 @@ from paddle_sft.checkpoint.claim import (
 )
 from paddle_sft.checkpoint.disk_space import model_bytes
 from paddle_sft.checkpoint.run_folder import check_room, check_writable, checksums_of_data, write_run_config
-from paddle_sft.config.combinations import degrees_for
+from paddle_sft.config.combinations import check_whole_on_each_rank
 from paddle_sft.config.quantization_keys import QuantizationKeys
 from paddle_sft.config.settings import SettingError, SFTConfig, config_from
+from paddle_sft.config.upload_keys import UploadKeys
 from paddle_sft.data.tokenizer import Tokenizer
+from paddle_sft.exporting.folders import stored_float_type
+from paddle_sft.exporting.fp8 import Fp8Plan, plan_fp8
+from paddle_sft.exporting.publishing import check_upload, upload, write_card
 from paddle_sft.files import JsonObject, write_json, write_text
 from paddle_sft.formats.model_folder import holds_model
 from paddle_sft.loading.description import model_source, within_context
-from paddle_sft.models.model_files import ModelFiles, open_model
+from paddle_sft.loading.source import ModelSource
+from paddle_sft.models.model_files import open_model
+from paddle_sft.models.spec import ModelSpec
 from paddle_sft.objectives.registry import require_perplexity
-from paddle_sft.quantization.data import QuantizationData, quantization_data
+from paddle_sft.quantization.data import QuantizationData, measuring_data, quantization_data
 from paddle_sft.quantization.layer_plan import LayerPlan, plan_layers
 from paddle_sft.quantization.recipe import recipe_of
 from paddle_sft.reports.quantization_page import render_quantization_page
-from paddle_sft.results import BudgetResult, GainResult, QuantizationResult, QuantizedLayer
+from paddle_sft.results import BudgetResult, GainResult, QuantizationResult
 from paddle_sft.workflows.caller import PROGRAM, Caller, launched_ranks, prepare_and_join, running
 from paddle_sft.workflows.evaluate import Metrics
 from paddle_sft.workflows.train import train
@@ -44,6 +49,7 @@ logger = logging.getLogger(__name__)
 _FORMAT_VERSION = 1
 # Where a run that trains first keeps the tuned float model.
 _TRAINED = "float"
+_FP8_KEYS = {"quant_type", "skip_list_names", "do_ptq", "ptq_step"}
 
 
 def quantize(config: SFTConfig | None = None, *, caller: Caller = PROGRAM, **settings: object) -> QuantizationResult:
@@ -67,21 +73,23 @@ def _run(given: SFTConfig, caller: Caller) -> QuantizationResult:
     folder = Path(given.require("output_dir", "the folder for the quantized model")).expanduser()
     if given.save_format == "paddlenlp":
         raise SettingError("save_format", "PaddleNLP does not load a quantized model of this kind; remove the key")
-    _check_ranks(given)
+    check_whole_on_each_rank(given, launched_ranks())
     check_writable(given)
     # These keys are for the training, if there is one. Calibration starts from the float weights.
     config = given.replace(load_in_4bit=False, load_in_8bit=False)
     source, recipe = model_source(config), recipe_of(given)
     architecture, tokenizer = source.architecture, source.tokenizer
     require_perplexity(architecture, given, str(given.model_name_or_path))
-    plan, config = plan_layers(architecture, given), within_context(config, architecture).replace(do_train=False)
-    wanted_packs = recipe.step_counts[-1] * config.per_device_train_batch_size * launched_ranks()
+    plan, config = _plan(architecture, given), within_context(config, architecture).replace(do_train=False)
+    wanted_packs = recipe.most_steps * config.per_device_train_batch_size * launched_ranks()
 
     def prepare() -> QuantizationData:
         check_may_replace(folder, given, "quantize", source.folders())
-        bits = {name: scheme.bits for name, scheme in plan.schemes.items()}
+        check_upload(given)
+        is_fp8 = isinstance(plan, Fp8Plan)
+        bits = dict.fromkeys(plan.layers, 8) if isinstance(plan, Fp8Plan) else {n: s.bits for n, s in plan.schemes.items()}
         check_room(folder, model_bytes(architecture, config.save_dtype or "float16", bits), "the model")
-        return quantization_data(config, tokenizer, wanted_packs)
+        return measuring_data(config, tokenizer) if is_fp8 else quantization_data(config, tokenizer, wanted_packs)
 
     data, topology = prepare_and_join(config, caller, prepare)
     noted = topology.on_main(lambda: read_note(folder).get("trained"))
@@ -93,17 +101,29 @@ def _run(given: SFTConfig, caller: Caller) -> QuantizationResult:
             trained = _train_once(given, caller, folder, noted, topology)
             lora = bool(config.lora or config.lora_path)
             config = config.replace(model_name_or_path=str(folder / _TRAINED), lora_path=None, lora=lora)
-        result = cast(QuantizationResult, {**trained, **_quantize(config, folder, data, plan, tokenizer, topology)})
-        topology.on_main(lambda: _write(folder, given, result, data))
+        source = model_source(config, settle="always")
+        run = _quantize(config, folder, source, data, plan, tokenizer, topology)
+        result = cast(QuantizationResult, {**trained, **run})
+        topology.on_main(lambda: _write(folder, given, source, result, data))
     logger.info("saved the model and report.html in %s", folder)
+    topology.on_main(lambda: upload(folder, given))
     return result
+
+
+def _plan(architecture: ModelSpec, keys: QuantizationKeys) -> LayerPlan | Fp8Plan:
+    if keys.quant_type != "fp8":
+        return plan_layers(architecture, keys)
+    for name in keys.only(QuantizationKeys).model_dump(exclude_defaults=True).keys() - _FP8_KEYS:
+        if getattr(keys, name) or name == "symmetric":
+            raise SettingError(name, "fp8 rounds blocks of 128 by 128 weights, with no calibration; remove the key")
+    return plan_fp8(architecture, keys.skip_list_names)
 
 
 def _train_once(
     config: SFTConfig, caller: Caller, folder: Path, noted: JsonObject | None, topology: "Topology"
 ) -> Metrics:
     """A run that was stopped while it quantized has its tuned model already. `noted` is that training's record."""
-    unset = {name: field.default for name, field in QuantizationKeys.model_fields.items()}
+    unset = {name: field.default for keys in (QuantizationKeys, UploadKeys) for name, field in keys.model_fields.items()}
     own = config.replace(output_dir=str(folder / _TRAINED), **unset)
     job: JsonObject = topology.on_main(lambda: {"command": command_of("train", own), "data": checksums_of_data(own)})
 
@@ -121,67 +141,43 @@ def _train_once(
 
 
 def _quantize(
-    config: SFTConfig, folder: Path, data: QuantizationData, plan: LayerPlan, tokenizer: Tokenizer, topology: "Topology"
-) -> QuantizationResult:
+    config: SFTConfig,
+    folder: Path,
+    source: ModelSource,
+    data: QuantizationData,
+    plan: LayerPlan | Fp8Plan,
+    tokenizer: Tokenizer,
+    topology: "Topology",
+) -> JsonObject:
     from paddle_sft.workflows.quantizing import QuantizationRun
 
-    recipe, examples = recipe_of(config), [example for pack in data.calibration.packs for example in pack]
-    tokens = sum(map(len, examples))
-    logger.info(
-        f"{config.chosen_quant_type} by {', '.join(recipe.methods)}: calibrating on {len(examples):,} "
-        f"rows ({tokens:,} tokens), measuring on {data.measured_on}"
-    )
-    described = model_source(config, settle="always")
-    source = open_model(described.base, described.base_architecture)
-    dtype = config.save_dtype or _float_type(source)
-    run = QuantizationRun(config, tokenizer, data, recipe, topology, dtype)
-    base_loss = run.measure_base().metrics()["loss"] if described.stored else None
-    float_model, attempts = run.run(plan, folder)
+    methods = recipe_of(config).methods if isinstance(plan, LayerPlan) else ["rounding"]
+    logger.info(f"{config.chosen_quant_type} by {', '.join(methods)}: {data.description()}")
+    files = open_model(source.base, source.base_architecture)
+    run = QuantizationRun(config, tokenizer, topology, source, data, config.save_dtype or stored_float_type(files))
+    base_loss = run.base_loss() if source.stored else None
+    if isinstance(plan, LayerPlan):
+        float_loss, attempts = run.run(plan, recipe_of(config), folder)
+    else:
+        float_loss, attempts = run.run_fp8(plan, files, folder)
     last = attempts[-1]
-    notes = [*last.outcome.notes(), *last.plan.notes()]
-    for note in notes:
+    for note in last.notes:
         logger.warning(note)
-    before, after, comparison = float_model.metrics(), last.measured.metrics(), last.measured.compared_with(float_model)
-    ratios = comparison.get("ppl_ratio_ci95") if comparison else None
     return {
         "format_version": _FORMAT_VERSION,
         "quant_type": config.chosen_quant_type,
-        "group_size": plan.scheme.group_size,
-        "methods": recipe.methods,
-        "ppl_before": before["ppl"],
-        "ppl_after": after["ppl"],
-        "ppl_increase": math.expm1(min(after["loss"] - before["loss"], 700)),
-        "ppl_increase_ci95": ratios and [ratio - 1 for ratio in ratios],
-        "measured_on": data.measured_on,
-        "scored_tokens": after["scored_tokens"],
-        "bytes_before": source.bytes,
+        "group_size": plan.scheme.group_size if isinstance(plan, LayerPlan) else None,
+        "methods": methods,
+        **last.figures,
+        "bytes_before": files.bytes,
         "bytes_after": last.bytes,
-        "calibration_rows": len(examples),
-        "calibration_tokens": tokens,
+        **data.figures(),
         "quantize_seconds": sum(attempt.seconds for attempt in attempts),
-        **_budget(config.max_ppl_increase, plan, before["ppl"], attempts),
-        **_gain(base_loss, before["loss"], after["loss"]),
-        "notes": notes,
-        "layers": _layers(last),
+        **_budget(config.max_ppl_increase, attempts),
+        **_gain(base_loss, float_loss, last.loss),
+        "notes": last.notes,
+        "layers": last.layers,
     }
-
-
-def _check_ranks(config: SFTConfig) -> None:
-    degrees = degrees_for(config, launched_ranks())
-    splits = {
-        "tensor_parallel_degree": degrees.tensor > 1,
-        "pipeline_parallel_degree": degrees.pipeline > 1,
-        "sharding": degrees.sharding_stage == 3,
-    }
-    for name in (name for name, is_split in splits.items() if is_split):
-        raise SettingError(name, "splits the model, and quantizing needs it whole on each rank; remove the key")
-
-
-def _float_type(source: ModelFiles) -> str:
-    """The source's own, so that what stays float neither grows nor loses anything."""
-    last_norm = [name for name in source.shapes if name.endswith("norm.weight")][-1]
-    name = str(source.read(last_norm).dtype)
-    return "float32" if name == "float64" else name
 
 
 def _gain(base: float | None, tuned: float, quantized: float) -> GainResult:
@@ -191,43 +187,35 @@ def _gain(base: float | None, tuned: float, quantized: float) -> GainResult:
     return {"loss_base": base, "loss_tuned": tuned, "loss_quantized": quantized, "gain_kept": kept}
 
 
-def _budget(budget: float | None, asked: LayerPlan, ppl_before: float, attempts: list["Attempt"]) -> BudgetResult:
+def _budget(budget: float | None, attempts: list["Attempt"]) -> BudgetResult:
     if budget is None:
         return {}
-    schemes, ppl = attempts[-1].plan.schemes, attempts[-1].measured.metrics()["ppl"]
-    is_met = ppl <= ppl_before * (1 + budget) * (1 + 1e-9)
-    if not (schemes and is_met):
+    first, last = attempts[0], attempts[-1]
+    is_met = last.figures["ppl_after"] <= last.figures["ppl_before"] * (1 + budget) * (1 + 1e-9)
+    if not is_met or all(layer["scheme"] == "float" for layer in last.layers):
         logger.warning("no quantized model was within max_ppl_increase, so all layers stay float; raise it")
     return {
         "max_ppl_increase": budget,
         "budget_met": is_met,
         "raised_layers": {
-            name: "int8" if name in schemes else "float"
-            for name, scheme in asked.schemes.items()
-            if schemes.get(name) != scheme
+            layer["name"]: "float" if layer["scheme"] == "float" else "int8"
+            for asked, layer in zip(first.layers, last.layers, strict=True)
+            if layer["scheme"] != asked["scheme"]
         },
-        "attempts": [{"ppl": attempt.measured.metrics()["ppl"], "bytes": attempt.bytes} for attempt in attempts],
+        "attempts": [{"ppl": attempt.figures["ppl_after"], "bytes": attempt.bytes} for attempt in attempts],
     }
 
 
-def _layers(attempt: "Attempt") -> list[QuantizedLayer]:
-    rows = []
-    for name in (linear.name for linear in attempt.plan.linears):
-        scheme, result = attempt.plan.schemes.get(name), attempt.outcome.layers.get(name)
-        error, rounding_error = (result.error, result.rounding_error) if result else (0.0, 0.0)
-        label = scheme.label if scheme else "float"
-        rows.append(QuantizedLayer(name=name, scheme=label, error=error, rounding_error=rounding_error))
-    return rows
-
-
-def _write(folder: Path, config: SFTConfig, result: QuantizationResult, data: QuantizationData) -> None:
+def _write(
+    folder: Path, config: SFTConfig, source: ModelSource, result: QuantizationResult, data: QuantizationData
+) -> None:
     write_json(folder / "all_results.json", result)
     training_log = (folder / _TRAINED / "metrics.jsonl").read_text(encoding="utf-8") if config.do_train else ""
-    figures = {
-        name: value for name, value in result.items() if name.startswith(("ppl_", "bytes_", "calibration_", "gain_"))
-    }
+    logged = ("ppl_", "kl", "top_token_", "bytes_", "calibration_", "gain_")
+    figures = {name: value for name, value in result.items() if name.startswith(logged)}
     line = json.dumps({"global_step": result.get("global_step", 0), **figures})
     write_text(folder / "metrics.jsonl", f"{training_log}{line}\n")
     write_run_config(folder, config)
     settings = config.model_dump(exclude_defaults=True)
     write_text(folder / "report.html", render_quantization_page(result, data.changed_rows, settings))
+    write_card(folder, "quantize", config, source, result)

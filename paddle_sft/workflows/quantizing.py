@@ -1,160 +1,146 @@
 """The Paddle part of `quantize`: measure, quantize, export, measure the files, and go on until the budget holds."""
 
-import gc
 import json
 import logging
 import math
 import time
-from collections.abc import Iterable
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from paddle_sft.checkpoint.run_folder import VERDICTS
-from paddle_sft.config.settings import SFTConfig
-from paddle_sft.data.tokenizer import Tokenizer
-from paddle_sft.evaluation.perplexity import Measurement, measure
+from paddle_sft.exporting.fp8 import Fp8Plan, write_fp8
 from paddle_sft.files import scratch_folder, write_json
 from paddle_sft.formats.model_folder import replacing_model
 from paddle_sft.formats.quantized_config import quantization_json
-from paddle_sft.kernels.selection import log_chosen_operators
-from paddle_sft.loading.description import model_source
 from paddle_sft.loading.model import LanguageModel
-from paddle_sft.loading.precision import use_bfloat16_if_asked
 from paddle_sft.loading.source import ModelSource
+from paddle_sft.models.model_files import ModelFiles
 from paddle_sft.models.packed_linear import packed_layers
-from paddle_sft.parallel.device import compute_dtype, device_kind
-from paddle_sft.parallel.topology import Topology
-from paddle_sft.peft.lora import merge_lora
 from paddle_sft.peft.lora_files import with_vocabulary
 from paddle_sft.quantization.budget import MARGINS, layer_harms, raised_plan
-from paddle_sft.quantization.calibration import Calibration
 from paddle_sft.quantization.data import QuantizationData
 from paddle_sft.quantization.layer_plan import LayerPlan
-from paddle_sft.quantization.quantizer import Outcome, first_block_inputs, quantize_blocks
+from paddle_sft.quantization.quantizer import Outcome
 from paddle_sft.quantization.recipe import Recipe
-from paddle_sft.quantization.residence import move_all_but_blocks, on_host, streaming_blocks
-from paddle_sft.training.trainer import SFTTrainer
+from paddle_sft.results import QuantizedLayer
+from paddle_sft.workflows.model_steps import Calibrated, ModelSteps, Scored
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Attempt:
-    plan: LayerPlan
-    outcome: Outcome
-    measured: Measurement
+    layers: list[QuantizedLayer]
+    notes: list[str]
+    loss: float
+    # Those of a `Change` that come from measuring it.
+    figures: dict[str, Any]
     bytes: int
     # Calibrating and quantizing, without loading, saving or measuring.
     seconds: float
 
 
 @dataclass(frozen=True)
-class QuantizationRun:
-    config: SFTConfig
-    tokenizer: Tokenizer
+class QuantizationRun(ModelSteps):
+    """`run` and `run_fp8` give the float model's loss, and the attempts. The last one's model is then in `folder`."""
+
+    source: ModelSource
     data: QuantizationData
-    recipe: Recipe
-    topology: Topology
     # What the exported floats are stored as.
     dtype: str
 
-    def run(self, plan: LayerPlan, folder: Path) -> tuple[Measurement, list[Attempt]]:
-        """The float model's measurement, and the attempts. The last one's model is in `folder`."""
-        gc.collect()
-        before, budget = self._measure(self._float_model(), "float"), self.config.max_ppl_increase
+    def run(self, plan: LayerPlan, recipe: Recipe, folder: Path) -> tuple[float, list[Attempt]]:
+        before, budget = self._measure_float(), self.config.max_ppl_increase
         attempts: list[Attempt] = []
-        candidate = folder / ".candidate"
-        with scratch_folder(candidate) if self.topology.is_main else nullcontext():
+        with self._publishing(folder) as candidate:
             for margin in (*MARGINS, None):
-                outcome, calibration, seconds = self._quantize(plan, candidate, is_first=not attempts)
-                gc.collect()
-                model = self._load(candidate)
-                size = sum(file.stat().st_size for file in candidate.glob("*.safetensors"))
-                attempts.append(Attempt(plan, outcome, self._measure(model, "quantized"), size, seconds))
-                rise = attempts[-1].measured.metrics()["loss"] - before.metrics()["loss"]
+                if attempts and not plan.schemes:
+                    recipe = replace(recipe, smooth=0, awq=0, refines=False)
+                outcome, calibration, notes, seconds = self._quantize(plan, recipe, candidate)
+                model, layers = self.load(candidate), _layers(plan, outcome)
+                attempts.append(self._attempt(model, candidate, before, layers, notes + plan.notes(), seconds))
+                rise = attempts[-1].loss - before.loss
                 if budget is None or rise <= math.log1p(budget) or margin is None or not plan.schemes:
                     break
                 logger.info(f"that is {math.expm1(rise):.2%} more, over the budget: raising the most sensitive layers")
                 harms, float_bits = layer_harms(model, calibration, outcome), 8 * np.dtype(self.dtype).itemsize
                 plan = raised_plan(plan, harms, margin * math.log1p(budget) / rise, float_bits)
                 del model
-            self.topology.world.gather(None)
-            self.topology.on_main(lambda: self._publish(candidate, folder))
-        return before, attempts
+        return before.loss, attempts
 
-    def measure_base(self) -> Measurement:
+    def run_fp8(self, plan: Fp8Plan, files: ModelFiles, folder: Path) -> tuple[float, list[Attempt]]:
+        before, started = self._measure_float(), time.perf_counter()
+        with self._publishing(folder) as candidate:
+            errors = self.topology.on_main(lambda: write_fp8(candidate, self.source, files, plan, self.dtype))
+            seconds, layers = time.perf_counter() - started, []
+            for name in (*plan.layers, *plan.float_layers):
+                scheme, error = "fp8" if name in errors else "float", errors.get(name, 0.0)
+                layers.append(QuantizedLayer(name=name, scheme=scheme, error=error, rounding_error=error))
+            return before.loss, [self._attempt(self.load(candidate), candidate, before, layers, plan.notes, seconds)]
+
+    def base_loss(self) -> float:
         """Without the adapter. Tokens that came with it get the rows that they had before the tuning."""
-        source = model_source(self.config, settle="always")
+        source = self.source
         base, size = source.base_architecture, source.architecture.vocab_size
         grown = with_vocabulary(base, size) if size > base.vocab_size else base
         added = source.new_tokens or range(base.vocab_size, size)
         plain = replace(source, architecture=grown, adapter=None, stored=None, new_tokens=added)
-        return self._measure(self._load(source.base, plain), "base")
+        return self.measure(self.load(source.base, plain), self.data.measured, "base").loss
 
-    def _float_model(self) -> LanguageModel:
-        source = model_source(self.config, settle="always")
-        model = self._load(source.base, source)
-        model.loaded_with = {"load_states_in_eval_from_model_path": self.config.load_states_in_eval_from_model_path}
-        return model
+    def _measure_float(self) -> Scored:
+        return self.measure(self.load(self.source.base, self.source), self.data.measured, "float")
 
-    def _load(self, name_or_path: str | Path, source: ModelSource | None = None) -> LanguageModel:
-        """With its adapter merged, and its blocks in the host's memory."""
-        dtype = compute_dtype(self.config)
-        log_chosen_operators(device_kind(), dtype)
-        # A CPU lacks the 16-bit operators that merging an adapter's token rows takes.
-        loaded_as = "float32" if source and source.adapter and source.adapter.token_rows else dtype
-        with on_host():
-            model = LanguageModel.from_pretrained(name_or_path, loaded_as, self.topology, source)
-            merge_lora(model)
-            if loaded_as != dtype:
-                _cast_parameters(model, dtype)
-        move_all_but_blocks(model)
-        use_bfloat16_if_asked(model, self.config)
-        return model
-
-    def _quantize(self, plan: LayerPlan, folder: Path, is_first: bool) -> tuple[Outcome, Calibration, float]:
-        # A model holds cycles, and must be gone before the next one loads.
-        gc.collect()
-        model, recipe = self._float_model(), self.recipe
-        if not (plan.schemes or is_first):
-            recipe = replace(recipe, smooth=0, awq=0, refines=False)
-        trainer, started = SFTTrainer(model=model, tokenizer=self.tokenizer, args=self.config), time.perf_counter()
-        loader = trainer.get_ptq_dataloader(self.data.calibration)
-        calibration = Calibration([one for passes in loader.passes() for one in passes], self.topology.data)
-        hidden = first_block_inputs(model, lambda: trainer.ptq_loop(loader, "calibration", recipe.step_counts[-1]))
-        is_hidden = self.config.disable_tqdm or not self.topology.is_main
-        with tqdm(total=len(model.model.layers), unit="block", leave=False, disable=is_hidden or None) as bar:
-            outcome = quantize_blocks(model, hidden, calibration, plan, recipe, self.dtype, bar.update)
-        seconds = time.perf_counter() - started
+    def _quantize(self, plan: LayerPlan, recipe: Recipe, folder: Path) -> Calibrated:
+        model = self.load(self.source.base, self.source)
+        calibrated = self.calibrate(model, self.data.calibration, plan, recipe, self.dtype)
         export(model, plan, folder, self.dtype, self.tokenizer.stop_token_ids())
         if self.config.save_scales_json:
-            self.topology.on_main(lambda: _write_ranges(model, outcome, folder))
-        return outcome, calibration, seconds
+            self.topology.on_main(lambda: _write_ranges(model, calibrated.outcome, folder))
+        return calibrated
 
-    def _measure(self, model: LanguageModel, name: str) -> Measurement:
-        what = f"model_name_or_path: the {name} model's loss"
-        with streaming_blocks(model):
-            measured = measure(model, self.data.measured, self.config, self.topology, what)
-        logger.info(f"{name} model: perplexity {measured.metrics()['ppl']:.4f}")
-        return measured
+    def _attempt(
+        self,
+        model: LanguageModel,
+        folder: Path,
+        before: Scored,
+        layers: list[QuantizedLayer],
+        notes: list[str],
+        seconds: float,
+    ) -> Attempt:
+        after = self.measure(model, self.data.measured, "quantized")
+        size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+        return Attempt(layers, notes, after.loss, after.beside(before, self.topology), size, seconds)
 
-    def _publish(self, candidate: Path, folder: Path) -> None:
-        with replacing_model(folder, also=VERDICTS) as staging:
-            self.tokenizer.save_pretrained(staging)
-            for file in candidate.iterdir():
-                file.rename(staging / file.name)
+    @contextmanager
+    def _publishing(self, folder: Path) -> Iterator[Path]:
+        """A folder that all ranks read, whose last model then becomes that of `folder`."""
+        candidate = folder / ".candidate"
+
+        def publish() -> None:
+            with replacing_model(folder, also=VERDICTS) as staging:
+                self.tokenizer.save_pretrained(staging)
+                for file in candidate.iterdir():
+                    file.replace(staging / file.name)
+
+        with scratch_folder(candidate) if self.topology.is_main else nullcontext():
+            yield candidate
+            self.topology.world.gather(None)
+            self.topology.on_main(publish)
 
 
-def _cast_parameters(model: LanguageModel, dtype: str) -> None:
-    """`Layer.to` also casts the constants, such as a router's choice bias, which must stay float32."""
-    constants = [(layer, {n: b.clone() for n, b in layer._buffers.items()}) for layer in model.sublayers()]
-    model.to(dtype=dtype)
-    for layer, buffers in constants:
-        layer._buffers.update(buffers)
+def _layers(plan: LayerPlan, outcome: Outcome) -> list[QuantizedLayer]:
+    rows = []
+    for name in (linear.name for linear in plan.linears):
+        scheme, result = plan.schemes.get(name), outcome.layers.get(name)
+        error, rounding_error = (result.error, result.rounding_error) if result else (0.0, 0.0)
+        label = scheme.label if scheme else "float"
+        rows.append(QuantizedLayer(name=name, scheme=label, error=error, rounding_error=rounding_error))
+    return rows
 
 
 def export(model: LanguageModel, plan: LayerPlan, folder: Path, dtype: str, stop_token_ids: Iterable[int]) -> None:
