@@ -38,14 +38,21 @@ class Predictions:
             ends = np.cumsum(self.corpus.scored_by_example[examples])
             self.inputs |= zip(examples, np.split(seen[0].astype("float32").numpy(), ends[:-1]), strict=True)
 
+    @paddle.no_grad()
     def logits(self, inputs: np.ndarray) -> paddle.Tensor:
+        return self._through_head(inputs)
+
+    @paddle.no_grad()
+    def losses(self, inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return self._through_head(inputs, paddle.to_tensor(targets))[0].numpy()
+
+    def _through_head(self, inputs: np.ndarray, *targets: paddle.Tensor) -> paddle.Tensor:
         assert self.head is not None
         hidden = paddle.to_tensor(inputs)
-        with paddle.no_grad():
-            return self.head(hidden if hidden.place.is_cpu_place() else hidden.astype(self.head.weight.dtype))
+        return self.head(hidden if hidden.place.is_cpu_place() else hidden.astype(self.head.weight.dtype), *targets)
 
     def agreement_with(self, reference: "Predictions", topology: Topology) -> Agreement:
-        """On the examples that the reference has. All ranks call it together. Other tokens give no figures."""
+        """All ranks call it together. There are no figures unless both predict the same tokens."""
         ours, theirs = self.corpus, reference.corpus
         is_same = ours.fingerprint == theirs.fingerprint and self.vocab_size == reference.vocab_size
         if not (is_same and np.array_equal(ours.scored_by_example, theirs.scored_by_example)):

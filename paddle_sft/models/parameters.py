@@ -134,6 +134,12 @@ def whole_weights(model: ParallelDecoder, dtype: str) -> Tensors:
     }
 
 
+def own_weights(model: ParallelDecoder) -> Tensors:
+    """The float weights of a model that this rank holds whole. The other ranks take no part in reading them."""
+    held = {name: (stored.placement, stored.parameter) for name, stored in stored_parameters(model).items()}
+    return whole_tensors(held, Group(), "float32")
+
+
 def whole_tensors(held: Held, world: Group, dtype: str) -> Tensors:
     """The ranks' parts as the files hold them. Every rank must read each tensor, and the first gets its values."""
 

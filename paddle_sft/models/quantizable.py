@@ -1,9 +1,10 @@
 """The linear layers that may hold integers, and those that always stay float. It needs no Paddle."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from paddle_sft.config.settings import SettingError
 from paddle_sft.models.shapes import input_modules, layer_modules, linear_shapes, output_modules
 from paddle_sft.models.spec import LayerSpec, LinearSpec, ModelSpec, NormSpec
 from paddle_sft.models.wiring import Source, Tap, branches_of, mlp_taps, mlps_of
@@ -34,6 +35,15 @@ def linears_and_float_layers(architecture: ModelSpec) -> tuple[tuple[Linear, ...
     outside = input_modules(architecture) | output_modules(architecture)
     always_float = (*gates, *(name for name, part in outside.items() if isinstance(part, LinearSpec)))
     return tuple(linears[name] for name in shapes if name in linears), always_float
+
+
+def check_skip_list(architecture: ModelSpec, entries: Iterable[str]) -> None:
+    for entry in entries:
+        linears, always_float = linears_and_float_layers(architecture)
+        if not any(entry in name for name in ["lm_head", *always_float, *(linear.name for linear in linears)]):
+            raise SettingError(
+                "skip_list_names", f"no layer has {entry!r} in its name; they are like {linears[0].name}"
+            )
 
 
 def input_norms(architecture: ModelSpec) -> dict[str, tuple[Source, NormSpec]]:

@@ -2,12 +2,14 @@
 
 import logging
 import math
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from paddle_sft.config.quantization_keys import QuantizationKeys
 from paddle_sft.config.settings import SettingError
 from paddle_sft.formats.quantized_config import Scheme
-from paddle_sft.models.quantizable import Linear, linears_and_float_layers
+from paddle_sft.models.quantizable import Linear, check_skip_list, linears_and_float_layers
 from paddle_sft.models.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
@@ -90,13 +92,9 @@ def plan_layers(architecture: ModelSpec, keys: QuantizationKeys) -> LayerPlan:
     return LayerPlan(linears, always_float, scheme, schemes, architecture.layout.always_stacked)
 
 
-def check_skip_list(architecture: ModelSpec, entries: list[str]) -> None:
-    linears, always_float = linears_and_float_layers(architecture)
-    for entry in entries:
-        if not any(entry in name for name in ["lm_head", *always_float, *(linear.name for linear in linears)]):
-            raise SettingError(
-                "skip_list_names", f"no layer has {entry!r} in its name; they are like {linears[0].name}"
-            )
+def plan_blocks(architecture: ModelSpec, types: Mapping[str, Scheme]) -> LayerPlan:
+    """For the layers of a GGUF file, whose types are already chosen."""
+    return LayerPlan(*linears_and_float_layers(architecture), Counter(types.values()).most_common(1)[0][0], dict(types))
 
 
 def _scheme(keys: QuantizationKeys, linears: list[Linear]) -> Scheme:

@@ -1,7 +1,9 @@
 """`export`: its checks and its results. `exporting.py` has the Paddle part."""
 
 import logging
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import cast
 
@@ -11,9 +13,13 @@ from paddle_sft.checkpoint.run_folder import check_room, check_writable, write_r
 from paddle_sft.config.combinations import check_whole_on_each_rank
 from paddle_sft.config.quantization_keys import METHOD_KEYS
 from paddle_sft.config.settings import SettingError, SFTConfig, config_from
-from paddle_sft.exporting.fastdeploy import fastdeploy_warnings
+from paddle_sft.data.chat.conversation import Conversation
+from paddle_sft.data.chat.formats import parse_row
+from paddle_sft.datasets.splits import named_paths, read_rows
+from paddle_sft.errors import InputError
+from paddle_sft.evaluation.scored import is_text
 from paddle_sft.exporting.folders import on_chosen_base
-from paddle_sft.exporting.llama_cpp.architectures import architecture_name
+from paddle_sft.exporting.llama_cpp.architectures import context_length
 from paddle_sft.exporting.llama_cpp.gguf_file import GGUF_FILES
 from paddle_sft.exporting.llama_cpp.server import find_server
 from paddle_sft.exporting.llama_cpp.tensor_types import GgufPlan, plan_gguf
@@ -22,9 +28,10 @@ from paddle_sft.exporting.publishing import check_upload, upload, write_card
 from paddle_sft.files import write_json
 from paddle_sft.loading.description import model_source, within_context
 from paddle_sft.loading.source import ModelSource
+from paddle_sft.models.model_files import open_model
+from paddle_sft.models.quantizable import check_skip_list
 from paddle_sft.objectives.registry import require_perplexity
 from paddle_sft.quantization.data import QuantizationData, measuring_data, quantization_data
-from paddle_sft.quantization.layer_plan import check_skip_list
 from paddle_sft.quantization.recipe import Recipe, recipe_of
 from paddle_sft.results import ExportResult
 from paddle_sft.workflows.caller import PROGRAM, Caller, launched_ranks, prepare_and_join, running
@@ -32,6 +39,7 @@ from paddle_sft.workflows.caller import PROGRAM, Caller, launched_ranks, prepare
 logger = logging.getLogger(__name__)
 
 _FORMAT_VERSION = 1
+_CHATS_OF_A_FILE = 8
 
 
 def export(config: SFTConfig | None = None, *, caller: Caller = PROGRAM, **settings: object) -> ExportResult:
@@ -54,7 +62,8 @@ def _export(given: SFTConfig, caller: Caller) -> ExportResult:
     config = given.replace(load_in_4bit=False, load_in_8bit=False)
     source, is_gguf = model_source(config), given.chosen_export_format == "gguf"
     require_perplexity(source.architecture, given, str(given.model_name_or_path))
-    config, plan = within_context(config, source.architecture), _plan(source, given) if is_gguf else None
+    plan, architecture = _plan(source, given) if is_gguf else None, source.architecture
+    config = within_context(config, replace(architecture, max_positions=context_length(architecture)) if plan else architecture)
     recipe, server = plan and _recipe(plan, source, given), find_server(given.llama_cpp) if is_gguf else None
 
     def prepare() -> QuantizationData:
@@ -70,22 +79,21 @@ def _export(given: SFTConfig, caller: Caller) -> ExportResult:
 
     # Only the weights tell for sure whether the head is tied.
     settled = on_chosen_base(model_source(config, settle="always"), config)
-    run = ExportRun(config, settled.tokenizer, topology, settled, data, folder)
+    files = open_model(settled.base, settled.base_architecture)
+    run = ExportRun(config, settled.tokenizer, topology, settled, files, data, _first_chats(config), folder)
     with ExitStack() as stack:
         topology.on_main(lambda: stack.enter_context(writing_into(folder, command_of("export", given))))
         found = run.gguf(_plan(settled, given), recipe, server) if is_gguf else topology.on_main(run.merged_folder)
-        found["notes"] += fastdeploy_warnings(settled.architecture) if given.export_format == "fastdeploy" else []
         about = {"format_version": _FORMAT_VERSION, "export_format": given.chosen_export_format}
         result = cast(ExportResult, {**about, "output_dir": str(folder), **found, **data.figures()})
         topology.on_main(lambda: _write(folder, given, settled, result))
     for note in result["notes"]:
         logger.warning(note)
-    topology.on_main(lambda: upload(folder, given))
+    upload(folder, given)
     return result
 
 
 def _plan(source: ModelSource, config: SFTConfig) -> GgufPlan:
-    architecture_name(source.architecture)
     check_vocabulary(source.tokenizer)
     check_skip_list(source.architecture, config.skip_list_names)
     plan = plan_gguf(source, config.gguf_type, config.skip_list_names)
@@ -106,6 +114,16 @@ def _recipe(plan: GgufPlan, source: ModelSource, config: SFTConfig) -> Recipe | 
         if plan.layers:
             raise SettingError(name, "needs data to calibrate on; set dataset_name_or_path")
     return None
+
+
+def _first_chats(config: SFTConfig) -> list[Conversation]:
+    chats = []
+    for path in named_paths(config.eval_dataset or config.dataset_name_or_path).values():
+        # The rows have been read before, where a bad one was reported.
+        with suppress(InputError):
+            rows = [] if is_text(path) else islice(read_rows(path, config), _CHATS_OF_A_FILE)
+            chats += [parse_row(row, config) for row in rows]
+    return [chat for chat in chats if isinstance(chat, Conversation)]
 
 
 def _check_folder(folder: Path, config: SFTConfig, source: ModelSource, plan: GgufPlan | None) -> None:

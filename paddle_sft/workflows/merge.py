@@ -8,6 +8,7 @@ from paddle_sft.checkpoint.disk_space import model_bytes
 from paddle_sft.checkpoint.run_folder import VERDICTS, check_room, check_writable
 from paddle_sft.config.settings import SettingError, SFTConfig, config_from
 from paddle_sft.exporting.folders import on_chosen_base, write_merged
+from paddle_sft.exporting.publishing import check_upload, upload, write_card
 from paddle_sft.formats.model_folder import replacing_model
 from paddle_sft.loading.description import model_source
 from paddle_sft.models.model_files import open_model
@@ -59,7 +60,12 @@ def _merge(config: SFTConfig) -> MergeResult:
     files, dtype = open_model(source.base, source.base_architecture), config.save_dtype or "float32"
     architecture = source.architecture.with_quantization(None)
     check_room(folder, model_bytes(architecture, dtype) + files.form.carried_bytes(dtype), "the model")
-    with writing_into(folder, command_of("merge", config)), replacing_model(folder, also=VERDICTS) as scratch:
-        write_merged(scratch, source, files, dtype, config.save_format)
+    check_upload(config)
     weights = "quantized" if source.architecture.quantization else "float"
-    return {"output_dir": str(folder), "base": source.base, "base_weights": weights, "merged_layers": layers}
+    result = MergeResult(output_dir=str(folder), base=source.base, base_weights=weights, merged_layers=layers)
+    with writing_into(folder, command_of("merge", config)):
+        with replacing_model(folder, also=VERDICTS) as scratch:
+            write_merged(scratch, source, files, dtype, config.save_format)
+        write_card(folder, "merge", config, source, result)
+    upload(folder, config)
+    return result

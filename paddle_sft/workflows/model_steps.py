@@ -20,6 +20,8 @@ from paddle_sft.kernels.selection import log_chosen_operators
 from paddle_sft.loading.model import LanguageModel
 from paddle_sft.loading.precision import use_bfloat16_if_asked
 from paddle_sft.loading.source import ModelSource
+from paddle_sft.models.parameters import Readable
+from paddle_sft.models.spec import ModelSpec
 from paddle_sft.parallel.device import compute_dtype, device_kind
 from paddle_sft.parallel.topology import Topology
 from paddle_sft.peft.lora import merge_lora
@@ -85,11 +87,10 @@ class ModelSteps:
         model.loaded_with = {"load_states_in_eval_from_model_path": self.config.load_states_in_eval_from_model_path}
         return self._placed(model)
 
-    def load_weights(self, source: ModelSource, weights: Any) -> LanguageModel:
-        """The source's architecture with other float weights."""
+    def load_weights(self, architecture: ModelSpec, weights: Readable) -> LanguageModel:
         dtype = self._ready_dtype()
         with on_host():
-            model = LanguageModel.from_weights(source.architecture.with_quantization(None), weights, dtype)
+            model = LanguageModel.from_weights(architecture, weights, dtype)
         return self._placed(model)
 
     def measure(self, model: LanguageModel, corpus: Corpus, name: str) -> Scored:

@@ -106,7 +106,7 @@ def _run(given: SFTConfig, caller: Caller) -> QuantizationResult:
         result = cast(QuantizationResult, {**trained, **run})
         topology.on_main(lambda: _write(folder, given, source, result, data))
     logger.info("saved the model and report.html in %s", folder)
-    topology.on_main(lambda: upload(folder, given))
+    upload(folder, given)
     return result
 
 
@@ -115,7 +115,7 @@ def _plan(architecture: ModelSpec, keys: QuantizationKeys) -> LayerPlan | Fp8Pla
         return plan_layers(architecture, keys)
     for name in keys.only(QuantizationKeys).model_dump(exclude_defaults=True).keys() - _FP8_KEYS:
         if getattr(keys, name) or name == "symmetric":
-            raise SettingError(name, "fp8 rounds blocks of 128 by 128 weights, with no calibration; remove the key")
+            raise SettingError(name, "fp8 rounds square blocks of weights, with no calibration; remove the key")
     return plan_fp8(architecture, keys.skip_list_names)
 
 

@@ -48,6 +48,11 @@ class GgufPlan:
     def file_type(self) -> LlamaFileType:
         return LlamaFileType["ALL_F32" if self.gguf_type == "f32" else f"MOSTLY_{self.gguf_type.upper()}"]
 
+    def notes(self) -> list[str]:
+        if self.gguf_type != "q4_k_m" or Q5_0 not in self.types.values():
+            return []
+        return ["q4_k_m needs rows that 256 divides; as in llama.cpp, the others have 5 or 8 bits"]
+
     def stored(
         self, floats: Tensors, integers: Callable[[str], BlockWeight] | None, rounder: Rounder, dtype: str
     ) -> dict[str, Stored]:
@@ -78,31 +83,29 @@ class GgufPlan:
 
 
 def plan_gguf(source: ModelSource, gguf_type: str | None, skip_list_names: Sequence[str]) -> GgufPlan:
-    architecture, tensors = source.architecture, file_tensors(source.architecture.with_quantization(None))
-    held = _held_types(source, gguf_type)
-    gguf_type = gguf_type or ("q4_0" if set(held.values()) - {Q8_0} else "q8_0")
+    architecture, held = source.architecture.with_quantization(None), _held_types(source, gguf_type)
+    gguf_type, tensors = gguf_type or ("q4_0" if set(held.values()) - {Q8_0} else "q8_0"), file_tensors(architecture)
     if gguf_type in _FLOATS:
         return GgufPlan(gguf_type, tensors, {}, {}, False)
     linears = {linear.name for linear in linears_and_float_layers(architecture)[0]}
-    types, moved = {}, {name for tensor in tensors if not tensor.keeps_rows for name in tensor.sources}
-    for tensor in (tensor for tensor in tensors if tensor.sources and not tensor.is_float32):
-        names = [name.removesuffix(".weight") for name in tensor.sources]
-        kind: BlockType | None = _usual_type(tensor, _BLOCKS[gguf_type], architecture)
-        if tensor.sources[0] not in TABLES and held:
-            # Integers that cannot stay as they are lose least in the widest type.
-            kinds = {held.get(name) for name in names}
-            kind = kinds.pop() if len(kinds) == 1 and (moved.isdisjoint(tensor.sources) or None in kinds) else Q8_0
-        is_skipped = any(entry in name for entry in skip_list_names for name in names)
-        kind = _FALLBACKS.get(kind) if kind and not kind.fits(tensor.shape[-1]) else kind
-        if kind and kind.fits(tensor.shape[-1]) and not is_skipped and (tensor.sources[0] in TABLES or names[0] in linears):
+    # The file has the values of these in other places of their rows, so they are rounded as they are written.
+    moved = {layer for tensor in tensors if not tensor.keeps_rows for layer in _layers_of(tensor)}
+    types, layers = {}, {}
+    for tensor in (tensor for tensor in tensors if not tensor.is_float32):
+        names, is_table = _layers_of(tensor), tensor.sources[0] in TABLES
+        if not (is_table or names[0] in (held or linears)) or any(e in n for e in skip_list_names for n in names):
+            continue
+        is_direct = not is_table and moved.isdisjoint(names) and len({held.get(name) for name in names}) == 1
+        kind = (held[names[0]] if is_direct else Q8_0) if held else _usual_type(tensor, _BLOCKS[gguf_type], architecture)
+        kind = kind if kind.fits(tensor.shape[-1]) else _FALLBACKS.get(kind, kind)
+        if kind.fits(tensor.shape[-1]):
             types[tensor.name] = kind
-    layers = {
-        layer: types[tensor.name]
-        for tensor in tensors
-        for layer in (name.removesuffix(".weight") for name in tensor.sources if name not in moved)
-        if tensor.name in types and layer in (held or linears)
-    }
+            layers |= dict.fromkeys(names if is_direct else [], kind)
     return GgufPlan(gguf_type, tensors, types, layers, bool(held))
+
+
+def _layers_of(tensor: FileTensor) -> list[str]:
+    return [name.removesuffix(".weight") for name in tensor.sources]
 
 
 def _usual_type(tensor: FileTensor, kind: BlockType, architecture: ModelSpec) -> BlockType:
