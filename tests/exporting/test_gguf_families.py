@@ -26,7 +26,7 @@ from tests.support.families import LONGROPE, YARN
 
 # llama.cpp needs a token for each byte.
 TOKENS = ["<unk>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-EXACT = "-t", "1", "-ctk", "f32", "-ctv", "f32", "-fa", "off", "--fit", "off"
+EXACT = "-t", "1", "-ctk", "f32", "-ctv", "f32", "-fa", "off", "--fit", "off", "--chat-template", "chatml"
 ROW = np.random.default_rng(0).integers(3, len(TOKENS), 300)
 
 # With the betas that llama.cpp has built in, and a ramp that lies within a small head.
