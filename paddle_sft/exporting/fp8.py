@@ -16,7 +16,7 @@ from paddle_sft.files import JsonObject
 from paddle_sft.formats.tensor_writing import LazyTensor
 from paddle_sft.loading.source import ModelSource, SourceWeights
 from paddle_sft.models.model_files import ModelFiles
-from paddle_sft.models.quantizable import Linear, linears_and_float_layers
+from paddle_sft.models.quantizable import Linear, check_skip_list, linears_and_float_layers
 from paddle_sft.models.shapes import linear_shapes
 from paddle_sft.models.spec import LinearSpec, ModelSpec
 
@@ -40,11 +40,9 @@ def plan_fp8(architecture: ModelSpec, skip_list_names: Sequence[str]) -> Fp8Plan
     """Engines fuse the layers of a unit, so each unit is all FP8 or all float."""
     if architecture.quantization:
         raise SettingError("model_name_or_path", "is already quantized; give the float model")
-    linears, always_float = linears_and_float_layers(architecture)
+    check_skip_list(architecture, skip_list_names)
+    linears = linears_and_float_layers(architecture)[0]
     names = [linear.name for linear in linears]
-    for entry in skip_list_names:
-        if not any(entry in name for name in ["lm_head", *always_float, *names]):
-            raise SettingError("skip_list_names", f"no layer has {entry!r} in its name; they are like {names[0]}")
     skipped = {name for name in names if any(entry in name for entry in skip_list_names)}
     chosen, notes = _outside_units_of(skipped, linears), []
     if beside := sorted(set(names) - skipped - {linear.name for linear in chosen}, key=_in_order):

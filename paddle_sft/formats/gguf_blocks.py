@@ -61,7 +61,7 @@ class BlockWeight(IntegerWeight):
         """The same integers, in a type that `holds` them."""
         per_group = len(weight.codes) // len(weight.scales)
         codes = weight.codes if weight.zeros is None else weight.codes - weight.zeros.repeat(per_group, 0)
-        return cls(kind, codes, weight.scales.repeat(per_group // kind.block, 0))
+        return cls(scheme=kind, codes=codes, scales=weight.scales.repeat(per_group // kind.block, 0))
 
     def floats(self) -> np.ndarray:
         values = super().floats()

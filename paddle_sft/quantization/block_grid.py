@@ -14,6 +14,7 @@ from paddle_sft.quantization.grid import Grid, best_of, best_range, ends, full_r
 
 # Of a group's range. Beyond 1, the levels may happen to lie nearer to the weights.
 _SHARES = np.linspace(1.05, 0.77, 8).tolist()
+_SHARES_OF_ENDS = (1.0, 1.0), (1.0, 0.92), (0.92, 1.0), (0.92, 0.92), (1.05, 1.05)
 _VALUES_AT_ONCE = 2**20
 
 
@@ -90,15 +91,17 @@ def rounded_rows(rows: np.ndarray, kind: BlockType) -> np.ndarray:
 
 def _searched(weight: Tensor, hessian: Tensor, kind: BlockType) -> BlockGrid:
     low, high = ends(weight, kind)
-    # With many levels, cutting a weight off costs more than the finer steps gain.
-    shares = _SHARES if kind.table or kind.highest < 8 else np.linspace(1.06, 0.97, 4).tolist()
-    sides = (False, True) if kind.symmetric else (False,)
-    grids = (_spanning(low * share, high * share, kind, side) for share in shares for side in sides)
-    best = best_of(grids, weight, hessian)
     importance = hessian if hessian.ndim == 1 else hessian.diagonal().contiguous()
-    for _ in range(1 if kind.symmetric else 3):
-        best = best_of([best, _fitted(weight, importance, best)], weight, hessian)
-    return best
+    if kind.symmetric:
+        # With many levels, cutting a weight off costs more than the finer steps gain.
+        shares = _SHARES if kind.table or kind.highest < 8 else np.linspace(1.06, 0.97, 4).tolist()
+        grids = [_spanning(low * share, high * share, kind, side) for share in shares for side in (False, True)]
+    else:
+        grids = [_fitted(weight, importance, _spanning(low * a, high * b, kind)) for a, b in _SHARES_OF_ENDS]
+        # Equal weights have no fit.
+        grids.append(_spanning(low, high, kind))
+    best = best_of(grids, weight, hessian)
+    return best_of([best, _fitted(weight, importance, best)], weight, hessian)
 
 
 def _spanning(low: Tensor, high: Tensor, kind: BlockType, is_mirrored: bool = False) -> BlockGrid:

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import gguf
+import numpy as np
 
 from paddle_sft.checkpoint.run_folder import VERDICTS
 from paddle_sft.data.chat.conversation import Conversation
@@ -134,7 +135,13 @@ class ExportRun(ModelSteps):
             writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
             add_vocabulary(writer, self.tokenizer, architecture.vocab_size, stop_tokens)
 
+        def meant(name: str) -> np.ndarray:
+            if integers and (layer := name.removesuffix(".weight")) in plan.layers:
+                return integers(layer).floats().T
+            return np.asarray(floats[name].read(), np.float32)
+
         write_gguf(path, architecture, plan.stored(floats, integers, rounded_rows, stored_float_type(self.files)), describe)
+        _refuse(list(GgufWeights(path, architecture).problems(meant)))
         settings = source.generation_settings(self.files.folder)
         write_text(path.with_name(MODELFILE), modelfile(path.name, self.tokenizer, stop_tokens, settings))
         return [*notes, *plan.notes(), *caveats(architecture)]

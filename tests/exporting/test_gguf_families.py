@@ -149,7 +149,6 @@ def test_llama_cpp_gives_our_probabilities_at_every_position(case, llama_server)
     ids = ROW[: min(24, context_length(model.architecture) - 1)]
     with serving(llama_server, file, len(ids), *EXACT) as server:
         theirs = [their_log_probabilities(server, ids[: end + 1]) for end in range(len(ids))]
-    print("ERR", name, np.abs(theirs - our_log_probabilities(model, ids)).max())
     # llama.cpp looks GELU up in a table of float16.
     tolerance = 1e-2 if name.startswith("gemma") else 1e-4
     np.testing.assert_allclose(theirs, our_log_probabilities(model, ids), rtol=0, atol=tolerance)

@@ -1,6 +1,7 @@
 """Our weights, as a GGUF file holds them."""
 
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import gguf
@@ -10,6 +11,10 @@ from paddle_sft.errors import InputError
 from paddle_sft.exporting.llama_cpp.tensors import FileTensor, file_tensors
 from paddle_sft.models.shapes import weight_shapes
 from paddle_sft.models.spec import ModelSpec
+
+# As a share of a weight's size. Rounding to 4 bits moves it by about a tenth.
+_MOST_ERROR = 0.3
+_VALUES_AT_ONCE = 2**26
 
 
 class GgufWeights:
@@ -41,6 +46,16 @@ class GgufWeights:
         if tensor.keeps_rows:
             return self._decoded(tensor, index[0])[(slice(None), *index[1:])]
         return self._undone(tensor).reshape(shape)[index]
+
+    def problems(self, meant: Callable[[str], np.ndarray]) -> Iterator[str]:
+        """The weights that lie further from what was to be written than any rounding explains."""
+        for name in self._shapes:
+            weight, squares = meant(name), 0.0
+            count = max(1, _VALUES_AT_ONCE * len(weight) // weight.size)
+            for rows in (slice(start, start + count) for start in range(0, len(weight), count)):
+                squares += float(np.linalg.norm(self.read(name, (rows,)) - weight[rows])) ** 2
+            if not squares <= (_MOST_ERROR * float(np.linalg.norm(weight))) ** 2 + 1e-10 * weight.size:
+                yield f"{name} reads back as other values"
 
     def _undone(self, tensor: FileTensor) -> np.ndarray:
         held = self._decoded(tensor, slice(None))

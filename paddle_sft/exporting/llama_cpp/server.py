@@ -68,14 +68,13 @@ class LlamaServer:
 
     def next_log_probabilities(self, ids: Sequence[int], count: int) -> dict[int, float]:
         """Of the `count` likeliest tokens after `ids`."""
-        # Half a character would come with no probabilities, so it is made to write a letter. They are from before that.
-        answer = self._next_token(ids, n_probs=count, logit_bias=[["a", 1e6]])
+        answer = self._next_token(ids, n_probs=count)
         return {one["id"]: one["logprob"] for one in answer["completion_probabilities"][0]["top_logprobs"]}
 
     def stop_token_ids(self) -> set[int]:
         """It lists them nowhere, but when told not to stop, it says which tokens it has barred."""
         settings = self._next_token([0], ignore_eos=True)["generation_settings"]
-        return {one["token"] for one in settings["logit_bias"]}
+        return {one["token"] for one in settings["logit_bias"] if (one["bias"] or -1) < 0}
 
     def last_words(self) -> str:
         """The last errors in its log, or else the last lines."""
@@ -84,8 +83,9 @@ class LlamaServer:
         return "; ".join(line.strip()[:300] for line in (errors or lines)[-4:])
 
     def _next_token(self, ids: Sequence[int], **options: object) -> Any:
-        prompt = list(map(int, ids))
-        return self.ask("/completion", prompt=prompt, n_predict=1, temperature=0, cache_prompt=False, **options)
+        # It fails on half a character, so it is made to write a letter. The probabilities are from before that.
+        options |= {"prompt": list(map(int, ids)), "logit_bias": [["a", 1e6]]}
+        return self.ask("/completion", n_predict=1, temperature=0, cache_prompt=False, **options)
 
 
 @contextmanager
