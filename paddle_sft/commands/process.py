@@ -98,7 +98,8 @@ def start_paddle() -> None:
         warnings.simplefilter("ignore")
         import paddle
         import paddlenlp.trainer  # noqa: F401
-    logging.getLogger("PaddleNLP").setLevel(logging.WARNING)
+    for name in ("PaddleNLP", "gguf"):
+        logging.getLogger(name).setLevel(logging.WARNING)
     if is_first_import:
         paddle.base.core.set_num_threads(threads)
 

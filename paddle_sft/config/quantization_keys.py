@@ -63,7 +63,7 @@ class QuantizationKeys(Keys):
     )
     tune_step: int | None = key(None, _STEPS.format("tune_scales"), gt=0)
     tune_epochs: int = key(1, "passes of tune_scales over its batches", gt=0)
-    tune_learning_rate: float = key(2e-3, "the share by which an update of tune_scales may change a scale", gt=0, le=1)
+    tune_learning_rate: float = key(4e-4, "the share by which an update of tune_scales may change a scale", gt=0, le=1)
     save_scales_json: bool = key(True, "also list all scales as JSON, for PaddleNLP's tools; slow for a large model")
 
     @field_validator("quant_type", mode="before")

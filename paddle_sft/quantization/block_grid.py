@@ -37,12 +37,10 @@ class BlockGrid(Grid):
             return weight
         return scale_groups(self.grouped(paddle.ones_like(weight)), self.offsets).reshape(weight.shape).add_(weight)
 
-    def moved_scales(self, groups: slice, wanted: Tensor) -> Tensor:
-        signs = self.scales[groups].sign()
-        sizes = (wanted * signs).maximum(self.scales[groups].abs() / 2)
+    def _storable_sizes(self, groups: slice, sizes: Tensor) -> Tensor:
         if self.units is None:
-            return signs * storable(sizes, self.dtype)
-        return signs * self.units[groups] * (sizes / self.units[groups]).round().clip(1, self.scheme.most_steps)
+            return storable(sizes, self.dtype)
+        return self.units[groups] * (sizes / self.units[groups]).round().clip(1, self.scheme.most_steps)
 
     def integers(self, levels: Tensor, input_scale: float | None = None) -> BlockWeight:
         def steps(values: Tensor | None, units: Tensor | None) -> np.ndarray | None:
@@ -108,10 +106,10 @@ def _spanning(low: Tensor, high: Tensor, kind: BlockType, is_mirrored: bool = Fa
     """The largest weight gets the lowest level, which lies furthest from 0; or if mirrored, the highest."""
     if not kind.symmetric:
         offsets = (-low).clip(min=0)
-        scales = storable((high + offsets) / (kind.highest - kind.lowest), "float32")
+        scales = storable((high + offsets).clip(min=0) / (kind.highest - kind.lowest), "float32")
         return BlockGrid(kind, "float16", scales, paddle.full_like(low, kind.lowest), offsets)
     scales = paddle.where(high > -low, high, low) / (kind.highest if is_mirrored else kind.lowest)
-    return BlockGrid(kind, "float16", _never_zero(scales), paddle.zeros_like(low))
+    return BlockGrid(kind, "float16", storable(scales, "float32"), paddle.zeros_like(low))
 
 
 def _fitted(weight: Tensor, importance: Tensor, grid: BlockGrid) -> BlockGrid:
@@ -121,19 +119,14 @@ def _fitted(weight: Tensor, importance: Tensor, grid: BlockGrid) -> BlockGrid:
     mean = partial(_weighted_sum, shares / shares.sum(-1, keepdim=True).clip(min=1e-30))
     along, squares = mean(levels * values), mean(levels * levels)
     if grid.offsets is None:
-        return replace(grid, scales=_never_zero(along / squares.clip(min=1e-30)))
+        return replace(grid, scales=storable(along / squares.clip(min=1e-30), "float32"))
     level, value = mean(levels), mean(values)
-    scales = storable((along - level * value) / (squares - level * level).clip(min=1e-3), "float32")
+    scales = storable(((along - level * value) / (squares - level * level).clip(min=1e-3)).clip(min=0), "float32")
     return replace(grid, scales=scales, offsets=(scales * level - value).clip(min=0))
 
 
 def _weighted_sum(shares: Tensor, grouped: Tensor) -> Tensor:
     return paddle.bmm(shares, grouped).squeeze(1)
-
-
-def _never_zero(scales: Tensor) -> Tensor:
-    sizes = storable(scales.abs(), "float32")
-    return paddle.where(scales < 0, -sizes, sizes)
 
 
 def _in_units(grid: BlockGrid) -> BlockGrid:

@@ -56,7 +56,8 @@ class Grid:
 
     def moved_scales(self, groups: slice, wanted: Tensor) -> Tensor:
         """The scales nearest to `wanted` that these groups can have. None shrinks to less than half."""
-        return storable(wanted.maximum(self.scales[groups] / 2), self.dtype)
+        signs = self.scales[groups].sign()
+        return signs * self._storable_sizes(groups, (wanted * signs).maximum(self.scales[groups].abs() / 2))
 
     def integers(self, levels: Tensor, input_scale: float | None = None) -> IntegerWeight:
         codes, zeros = levels, None
@@ -64,6 +65,9 @@ class Grid:
             codes, zeros = self.grouped(levels) + self.zeros.unsqueeze(1), self.zeros.astype("int8").numpy()
         codes = codes.reshape(levels.shape).astype("int8").numpy()
         return IntegerWeight(self.scheme, codes, self.scales.numpy(), zeros, input_scale)
+
+    def _storable_sizes(self, groups: slice, sizes: Tensor) -> Tensor:
+        return storable(sizes, self.dtype)
 
     def _rounded(self, weight: Tensor, as_gaps: bool) -> Tensor:
         grouped = self.grouped(self.centred(weight))
@@ -75,7 +79,8 @@ G = TypeVar("G", bound=Grid)
 
 def storable(scales: Tensor, dtype: str) -> Tensor:
     """Rounded to what a file of `dtype` can hold, and never 0."""
-    return scales.clip(min=_SMALLEST_SCALE).astype(dtype).astype("float32")
+    sizes = scales.abs().clip(min=_SMALLEST_SCALE).astype(dtype).astype("float32")
+    return paddle.where(scales < 0, -sizes, sizes)
 
 
 def full_range(weight: Tensor, scheme: Scheme, dtype: str) -> Grid:
@@ -89,7 +94,10 @@ def best_range(weight: Tensor, hessian: Tensor, scheme: Scheme, dtype: str) -> G
     `hessian` may be only the diagonal, which is quicker and takes the inputs as independent.
     """
     low, high = ends(weight, scheme)
-    grids = (_spanning(low * share, high * share, scheme, dtype) for share in _SHARES_OF_RANGE)
+    grids = [_spanning(low * share, high * share, scheme, dtype) for share in _SHARES_OF_RANGE]
+    if scheme.symmetric and scheme.bits == 4:
+        # A negative scale puts the level that has no opposite, -8, on the other side.
+        grids += [replace(grid, scales=-grid.scales) for grid in grids]
     return best_of(grids, weight, hessian)
 
 

@@ -162,7 +162,7 @@ def _write_ranges(model: LanguageModel, outcome: Outcome, folder: Path) -> None:
         for number, (name, layer) in enumerate(packed_layers(model)):
             ranges = layer.scales.numpy().astype(np.float64) * layer.scheme.highest
             # Seven significant digits for the largest.
-            ranges = ranges.round(6 - int(np.floor(np.log10(ranges.max()))))
+            ranges = ranges.round(6 - int(np.floor(np.log10(np.abs(ranges).max()))))
             listed = json.dumps((ranges if layer.scheme.group_size else ranges[0]).tolist(), separators=(",", ":"))
             file.write(f'{"," if number else ""}\n"{name}.weight_quanter":{listed}')
         file.write("\n}\n")
