@@ -122,7 +122,13 @@ round_groups = Operator(
     lambda tensor: (*_example(tensor, (2, 3, 19)), *_example_grid(tensor), False, _example_table()),
     cpu=_compiled_round_groups,
 )
-round_in_turn = Operator("rounding in turn", _round_in_turn, _example_turns, lambda tensor: (*_example_turns(tensor), _example_table()), cpu=_compiled_round_in_turn)
+round_in_turn = Operator(
+    "rounding in turn",
+    _round_in_turn,
+    _example_turns,
+    lambda tensor: (*_example_turns(tensor), _example_table()),
+    cpu=_compiled_round_in_turn,
+)
 scale_groups = Operator(
     "group scales",
     lambda values, scales: values * scales.unsqueeze(1),

@@ -85,7 +85,9 @@ class _Matmul(PyLayer):
     """The backward pass reads the packed weight again. It treats the rounding of activations as the identity."""
 
     @staticmethod
-    def forward(ctx: PyLayerContext, hidden: paddle.Tensor, scales: paddle.Tensor, layer: PackedLinear) -> paddle.Tensor:
+    def forward(
+        ctx: PyLayerContext, hidden: paddle.Tensor, scales: paddle.Tensor, layer: PackedLinear
+    ) -> paddle.Tensor:
         ctx.packed, ctx.dtype, ctx.trains_hidden = layer.packed, hidden.dtype, not hidden.stop_gradient
         if layer.scheme.activations:
             hidden = rounded_activations(hidden, layer.input_scale)

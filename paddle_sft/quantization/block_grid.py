@@ -142,5 +142,7 @@ def _in_units(grid: BlockGrid) -> BlockGrid:
         grid = replace(grid, units=units_of(grid.scales))
     if grid.offsets is not None:
         units = units_of(grid.offsets)
-        grid = replace(grid, offsets=(grid.offsets / units).round().clip(max=kind.most_steps) * units, offset_units=units)
+        grid = replace(
+            grid, offsets=(grid.offsets / units).round().clip(max=kind.most_steps) * units, offset_units=units
+        )
     return replace(grid, scales=grid.moved_scales(slice(None), grid.scales))

@@ -63,7 +63,9 @@ def _export(given: SFTConfig, caller: Caller) -> ExportResult:
     source, is_gguf = model_source(config), given.chosen_export_format == "gguf"
     require_perplexity(source.architecture, given, str(given.model_name_or_path))
     plan, architecture = _plan(source, given) if is_gguf else None, source.architecture
-    config = within_context(config, replace(architecture, max_positions=context_length(architecture)) if plan else architecture)
+    config = within_context(
+        config, replace(architecture, max_positions=context_length(architecture)) if plan else architecture
+    )
     recipe, server = plan and _recipe(plan, source, given), find_server(given.llama_cpp) if is_gguf else None
 
     def prepare() -> QuantizationData:
@@ -130,9 +132,11 @@ def _check_folder(folder: Path, config: SFTConfig, source: ModelSource, plan: Gg
     check_may_replace(folder, config, "export", source.folders())
     is_free = config.overwrite_output_dir or is_repeat(read_note(folder), command_of("export", config))
     if not is_free and (taken := [name for name in GGUF_FILES if (folder / name).exists()]):
-        raise SettingError("output_dir", f"{folder} already holds {taken[0]}; choose another, or set overwrite_output_dir")
+        raise SettingError(
+            "output_dir", f"{folder} already holds {taken[0]}; choose another, or set overwrite_output_dir"
+        )
     dtype = "float32" if plan and plan.gguf_type == "f32" else config.save_dtype or "float16"
-    bits = {name: 8 if plan.gguf_type == "q8_0" else 5 for name in plan.layers} if plan else {}
+    bits = dict.fromkeys(plan.layers, 8 if plan.gguf_type == "q8_0" else 5) if plan else {}
     check_room(folder, model_bytes(source.architecture.with_quantization(None), dtype, bits), "the model")
 
 

@@ -115,7 +115,9 @@ class ExportRun(ModelSteps):
         schemes, shapes, notes = linear_schemes(architecture), linear_shapes(architecture), []
 
         def integers(layer: str) -> BlockWeight:
-            return BlockWeight.holding(weights.integers(layer, schemes[layer], shapes[layer].inputs), plan.layers[layer])
+            return BlockWeight.holding(
+                weights.integers(layer, schemes[layer], shapes[layer].inputs), plan.layers[layer]
+            )
 
         if schemes and not (plan.is_float or plan.keeps_integers):
             notes = ["GGUF cannot hold these integers as they are, so their values were rounded to 8 bits"]
@@ -140,7 +142,9 @@ class ExportRun(ModelSteps):
                 return integers(layer).floats().T
             return np.asarray(floats[name].read(), np.float32)
 
-        write_gguf(path, architecture, plan.stored(floats, integers, rounded_rows, stored_float_type(self.files)), describe)
+        write_gguf(
+            path, architecture, plan.stored(floats, integers, rounded_rows, stored_float_type(self.files)), describe
+        )
         _refuse(list(GgufWeights(path, architecture).problems(meant)))
         settings = source.generation_settings(self.files.folder)
         write_text(path.with_name(MODELFILE), modelfile(path.name, self.tokenizer, stop_tokens, settings))

@@ -87,7 +87,9 @@ def _run(given: SFTConfig, caller: Caller) -> QuantizationResult:
         check_may_replace(folder, given, "quantize", source.folders())
         check_upload(given)
         is_fp8 = isinstance(plan, Fp8Plan)
-        bits = dict.fromkeys(plan.layers, 8) if isinstance(plan, Fp8Plan) else {n: s.bits for n, s in plan.schemes.items()}
+        bits = (
+            dict.fromkeys(plan.layers, 8) if isinstance(plan, Fp8Plan) else {n: s.bits for n, s in plan.schemes.items()}
+        )
         check_room(folder, model_bytes(architecture, config.save_dtype or "float16", bits), "the model")
         return measuring_data(config, tokenizer) if is_fp8 else quantization_data(config, tokenizer, wanted_packs)
 
@@ -123,7 +125,9 @@ def _train_once(
     config: SFTConfig, caller: Caller, folder: Path, noted: JsonObject | None, topology: "Topology"
 ) -> Metrics:
     """A run that was stopped while it quantized has its tuned model already. `noted` is that training's record."""
-    unset = {name: field.default for keys in (QuantizationKeys, UploadKeys) for name, field in keys.model_fields.items()}
+    unset = {
+        name: field.default for keys in (QuantizationKeys, UploadKeys) for name, field in keys.model_fields.items()
+    }
     own = config.replace(output_dir=str(folder / _TRAINED), **unset)
     job: JsonObject = topology.on_main(lambda: {"command": command_of("train", own), "data": checksums_of_data(own)})
 

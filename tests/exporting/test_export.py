@@ -116,7 +116,10 @@ def test_calibration_beats_rounding_and_its_integers_are_those_of_the_file(expor
     [({"quant_type": "w4a16"}, "Q4_0"), ({"quant_type": "w4a16", "symmetric": False}, "Q5_0"), ({}, "Q8_0")],
 )
 def test_a_quantized_folder_keeps_its_integers(exported, command, refusal, base, data, tmp_path, settings, kind):
-    folder, settings = tmp_path / "small", {"quant_type": "wint8", "do_gptq": False, "save_dtype": "float16", **settings}
+    folder, settings = (
+        tmp_path / "small",
+        {"quant_type": "wint8", "do_gptq": False, "save_dtype": "float16", **settings},
+    )
     command("quantize", model_name_or_path=base, **data, **settings, output_dir=folder)
     result, model = exported(model=folder, export_format="gguf"), load_model(folder)[0]
     held = GgufWeights(result["file"], model.architecture.with_quantization(None))

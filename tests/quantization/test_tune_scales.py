@@ -18,7 +18,9 @@ TUNED = {**PLAIN, "tune_scales": True, "tune_epochs": 4, "tune_learning_rate": 1
     ("family", "settings"), [("llama", {}), ("mixtral", {"symmetric": False}), ("granite", {"quant_type": "a8w8"})]
 )
 def test_it_lowers_the_kl_of_other_rows_and_keeps_the_integers(quantize, family, settings):
-    (plain, first), (tuned, second) = (quantize(family, n, **keys | settings) for n, keys in {"a": PLAIN, "b": TUNED}.items())
+    (plain, first), (tuned, second) = (
+        quantize(family, n, **keys | settings) for n, keys in {"a": PLAIN, "b": TUNED}.items()
+    )
     assert tuned["methods"] == ["rounding", "tune_scales"]
     assert tuned["kl"] < plain["kl"] or (family == "granite" and "undone" in str(tuned["notes"]))
     before, after = read_weights(first), read_weights(second)
@@ -63,7 +65,9 @@ def test_kl_and_agreement_are_those_of_the_whole_logits(quantize, command, wide_
     )
     expected = (np.exp(first) * (first - second)).sum(-1).mean(), (first.argmax(-1) == second.argmax(-1)).mean()
     assert expected[0] > 1e-4
-    base, small = command("ppl", "--model_name_or_path", wide_models["llama"], folder, dataset_name_or_path=rows)["results"]
+    base, small = command("ppl", "--model_name_or_path", wide_models["llama"], folder, dataset_name_or_path=rows)[
+        "results"
+    ]
     assert (base["kl"], base["top_token_agreement"]) == (None, None)
     for found in (result, small):
         assert (found["kl"], found["top_token_agreement"]) == pytest.approx(expected, rel=1e-3)

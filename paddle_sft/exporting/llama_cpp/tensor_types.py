@@ -65,7 +65,9 @@ class GgufPlan:
 
         def rows_of(name: str, kind: BlockType) -> np.ndarray:
             layer = name.removesuffix(".weight")
-            return integers(layer).encoded() if integers and layer in self.layers else encoded(floats[name].read(), kind)
+            return (
+                integers(layer).encoded() if integers and layer in self.layers else encoded(floats[name].read(), kind)
+            )
 
         def read(tensor: FileTensor, kind: BlockType | None) -> np.ndarray:
             if kind and tensor.keeps_rows:
@@ -96,7 +98,9 @@ def plan_gguf(source: ModelSource, gguf_type: str | None, skip_list_names: Seque
         if not (is_table or names[0] in (held or linears)) or any(e in n for e in skip_list_names for n in names):
             continue
         is_direct = not is_table and moved.isdisjoint(names) and len({held.get(name) for name in names}) == 1
-        kind = (held[names[0]] if is_direct else Q8_0) if held else _usual_type(tensor, _BLOCKS[gguf_type], architecture)
+        kind = (
+            (held[names[0]] if is_direct else Q8_0) if held else _usual_type(tensor, _BLOCKS[gguf_type], architecture)
+        )
         kind = kind if kind.fits(tensor.shape[-1]) else _FALLBACKS.get(kind, kind)
         if kind.fits(tensor.shape[-1]):
             types[tensor.name] = kind
