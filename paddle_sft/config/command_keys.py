@@ -81,6 +81,10 @@ def unused_keys(command: str, config: SFTConfig) -> dict[str, str]:
     reasons = dict.fromkeys(unused, f"this run of `{command}` does not use it")
     if command in ("train", "eval") and not (config.eval_with_do_generation or config.eval_task or config.do_predict):
         reasons = dict.fromkeys(_DECODING, "nothing is generated without eval_with_do_generation") | reasons
+    if config.tune_scales is False:
+        reasons = dict.fromkeys(["tune_step", "tune_epochs", "tune_learning_rate"], "tune_scales is off") | reasons
+    if not config.push_to_hub:
+        reasons = dict.fromkeys(UploadKeys.model_fields, "nothing is uploaded without push_to_hub") | reasons
     if unused >= _TRAINING and not config.validation_split:
         reasons |= dict.fromkeys(["dataset_fractions", "dataset_columns", "dataset_weights"], "it is for training rows")
     for name, schedule in _SCHEDULE_OF.items():

@@ -48,9 +48,9 @@ class Corpus:
     # A fate such as "truncated" -> the "file:line" of each row that met it.
     changed_rows: dict[str, list[str]] = field(default_factory=dict)
 
-    def first_example(self) -> "Corpus":
-        scored = self.scored_by_example[:1]
-        return Corpus([self.examples[0]], scored, scored, np.zeros_like(scored), self.fingerprint)
+    def part(self, indices: list[int]) -> "Corpus":
+        scored = self.scored_by_example[indices]
+        return Corpus([self.examples[i] for i in indices], scored, scored, np.zeros_like(scored), self.fingerprint)
 
     def group_finder(self) -> Callable[[int], np.ndarray]:
         """Gives, for the index of an example, the group of each of its scored tokens."""

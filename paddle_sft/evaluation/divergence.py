@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import paddle
@@ -13,6 +14,9 @@ from paddle_sft.kernels.softmax import row_argmax, row_divergence
 from paddle_sft.models.shapes import LOGITS_PER_CHUNK
 from paddle_sft.parallel.topology import Topology
 from paddle_sft.results import Agreement
+
+# Agreement is measured on the examples that start within so many scored tokens, which bounds its memory.
+MOST_TOKENS = 2**16
 
 
 @dataclass
@@ -36,7 +40,12 @@ class Predictions:
         if hook:
             hook.remove()
             ends = np.cumsum(self.corpus.scored_by_example[examples])
-            self.inputs |= zip(examples, np.split(seen[0].astype("float32").numpy(), ends[:-1]), strict=True)
+            parts = zip(examples, np.split(seen[0].astype("float32").numpy(), ends[:-1]), strict=True)
+            self.inputs |= {index: part.copy() for index, part in parts if index < self._most_examples}
+
+    @cached_property
+    def _most_examples(self) -> int:
+        return int(np.searchsorted(np.cumsum(self.corpus.scored_by_example), MOST_TOKENS)) + 1
 
     @paddle.no_grad()
     def logits(self, inputs: np.ndarray) -> paddle.Tensor:

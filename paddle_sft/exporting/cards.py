@@ -10,7 +10,7 @@ from typing import NamedTuple
 import yaml
 
 from paddle_sft.checkpoint.records import RECORD, TRAINER_STATE
-from paddle_sft.checkpoint.run_folder import RUN_CONFIG
+from paddle_sft.checkpoint.run_folder import RUN_CONFIG, UNFINISHED
 from paddle_sft.config.hub import ADAPTER_CONFIG, CARD, CARD_RECORD, read_json_object
 from paddle_sft.config.settings import SFTConfig
 from paddle_sft.exporting.public_names import last_part, model_named, public_data, public_scores, public_settings
@@ -82,7 +82,9 @@ def _card_of(folder: Path) -> Card | None:
             return _card_of_run(folder, read_json_object(folder / "all_results.json", optional=True))
         # The run's scores are those of its final model.
         scores = {"global_step": read_json_object(folder / RECORD)["global_step"]}
-        if (card := read_card(folder.parent)) and card.steps[-1].command == "train":
+        # While a run is unfinished, the card beside it is an earlier run's.
+        card = None if (folder.parent / UNFINISHED).exists() else read_card(folder.parent)
+        if card and card.steps[-1].command == "train":
             card.steps[-1].scores = scores
             return card
         return _card_of_run(folder.parent, scores)

@@ -23,10 +23,10 @@ def write_card(
     describe(folder, command, config, Origin(source.base, source.folders(), source.architecture), scores)
 
 
-def check_upload(config: SFTConfig) -> None:
+def check_upload(config: SFTConfig, base: str | None = None) -> None:
     """Before any work. Only the first rank checks, since the others need no token."""
     if _uploads(config):
-        checked_repository(_folder(config), config)
+        checked_repository(_folder(config), config, [base])
 
 
 def upload(folder: Path, config: SFTConfig, commit_message: str | None = None) -> str | None:

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import shlex
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,9 +14,11 @@ from paddle_sft.config.problems import SettingError, shown
 from paddle_sft.config.settings import SFTConfig
 from paddle_sft.errors import InputError, RunError
 from paddle_sft.exporting.cards import read_card
-from paddle_sft.exporting.public_names import model_named
+from paddle_sft.exporting.public_names import last_part, model_named
+from paddle_sft.files import JsonObject
 from paddle_sft.formats.card_files import card_with_seal
 from paddle_sft.formats.model_folder import REPLACED_FILES, files_of_model, holds_model
+from paddle_sft.reports.model_card import render_card
 
 if TYPE_CHECKING:
     from huggingface_hub import HfApi
@@ -24,11 +27,12 @@ logger = logging.getLogger(__name__)
 
 # Loaders would read these beside a new model, so they leave the repository.
 _OF_AN_EARLIER_MODEL = (*REPLACED_FILES, *WEIGHT_FILES, "pytorch_model*.bin*", "adapter_model.bin")
+_CONFIGS = {ADAPTER_CONFIG, "config.json", "tokenizer_config.json"}
 _LOG_IN = "run `hf auth login` with a token that may write, or set HF_TOKEN"
 
 
-def checked_repository(folder: Path, config: SFTConfig) -> str:
-    """OWNER/NAME, once the hub has accepted the token. It changes nothing there."""
+def checked_repository(folder: Path, config: SFTConfig, bases: Sequence[str | None]) -> str:
+    """OWNER/NAME, once the hub has accepted the token. It changes nothing there. `bases` must not be replaced."""
     from huggingface_hub import HfApi, constants, get_token
 
     name = _repository_name(folder, config)
@@ -50,19 +54,23 @@ def checked_repository(folder: Path, config: SFTConfig) -> str:
     if is_public:
         problem = f"{repository} exists and is public; make it private on the hub, or choose another hub_model_id"
         raise SettingError("hub_private_repo", problem)
-    for key in ("model_name_or_path", "lora_path") if config.hub_revision in (None, "main") else ():
-        read = getattr(config, key) or ""
-        if read.lower() == repository.lower() and not os.path.exists(read):
-            problem = f"{repository} is {key}, and a run never replaces what it reads; choose another"
-            raise SettingError("hub_model_id", f"{problem}, or set hub_revision")
+    read = {
+        name.lower()
+        for name in (config.model_name_or_path, config.lora_path, *bases)
+        if name and not os.path.exists(name)
+    }
+    if repository.lower() in read and config.hub_revision in (None, "main"):
+        problem = f"{repository} is what this result is made from, and a run never replaces what it reads"
+        raise SettingError("hub_model_id", f"{problem}; choose another, or set hub_revision")
     return repository
 
 
 def send(folder: Path, config: SFTConfig, message: str) -> str:
     """One commit, so the repository never holds half of a result. Gives its address."""
-    files = _files_to_send(folder)
+    files, card = _files_to_send(folder), read_card(folder)
+    bases = [step.base.hub_id for step in card.steps] if card else []
     try:
-        address = _commit(checked_repository(folder, config), files, config, message)
+        address = _commit(checked_repository(folder, config, bases), files, config, message)
     except Exception as error:
         keys = {"output_dir": folder, **config.model_dump(include={"hub_model_id", "hub_private_repo", "hub_revision"})}
         flags = shlex.join(f"--{name}={value}" for name, value in keys.items() if value is not None)
@@ -118,13 +126,24 @@ def _files_to_send(folder: Path) -> dict[str, Path | bytes]:
         raise SettingError("output_dir", f"{folder} has lost {lost[0]}; restore it, or make the result again")
     if card and (text := card_with_seal(folder, card.seal)):
         files[CARD] = text
-    if ADAPTER_CONFIG in files:
-        fields = read_json_object(folder / ADAPTER_CONFIG)
-        # A path of this machine is of no use to others, and may hold a user's name.
-        if os.path.isabs(base := fields.get("base_model_name_or_path") or ""):
-            fields["base_model_name_or_path"] = model_named(base, "huggingface").name
-            files[ADAPTER_CONFIG] = json.dumps(fields, indent=2).encode()
+    elif card:
+        logger.warning("no card in %s ends with its checksum, so the card is uploaded as it was first written", folder)
+        files[CARD] = render_card(card, last_part(folder)).encode()
+    for name in files.keys() & _CONFIGS:
+        if (public := _without_local_paths(fields := read_json_object(folder / name))) != fields:
+            files[name] = json.dumps(public, indent=2).encode()
     return files
+
+
+def _without_local_paths(fields: JsonObject) -> JsonObject:
+    """A path of this machine is of no use to others, and may hold a user's name."""
+    public = dict(fields)
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            public[name] = _without_local_paths(value)
+        elif name.endswith(("name_or_path", "_file")) and isinstance(value, str) and os.path.isabs(value):
+            public[name] = model_named(value, "huggingface").name
+    return public
 
 
 def _commit(repository: str, files: dict[str, Path | bytes], config: SFTConfig, message: str) -> str:
@@ -138,8 +157,11 @@ def _commit(repository: str, files: dict[str, Path | bytes], config: SFTConfig, 
     patterns = () if any(name.endswith(".gguf") for name in files) else _OF_AN_EARLIER_MODEL
     there = [name for name in api.list_repo_files(repository, revision=revision) if "/" not in name]
     stale = [name for name in there if name not in files and any(fnmatchcase(name, one) for one in patterns)]
+    if stale:
+        logger.warning("the commit removes an earlier model's %s from %s", ", ".join(stale), repository)
     logger.info("uploading %d files to %s", len(files), repository)
-    operations = [*map(CommitOperationDelete, stale), *(CommitOperationAdd(*file) for file in sorted(files.items()))]
+    operations: list[CommitOperationAdd | CommitOperationDelete] = [*map(CommitOperationDelete, stale)]
+    operations += [CommitOperationAdd(*file) for file in sorted(files.items())]
     api.create_commit(repository, operations, commit_message=message, revision=revision)
     return f"{api.endpoint}/{repository}" + (f"/tree/{revision}" if revision else "")
 

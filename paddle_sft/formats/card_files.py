@@ -11,7 +11,7 @@ from paddle_sft.files import new_checksum, write_text
 logger = logging.getLogger(__name__)
 
 _OTHER_NAME = re.compile(r"MODEL_CARD(-\d+)?\.md")
-_SEAL = re.compile(r"<!-- paddle_sft card ([0-9a-f]{16}) -->\n")
+_SEAL = re.compile(r"<!-- paddle_sft card ([0-9a-f]{16}) -->\n?")
 
 
 def card_files(folder: Path) -> list[str]:

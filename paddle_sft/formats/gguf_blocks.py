@@ -99,7 +99,9 @@ class BlockWeight(IntegerWeight):
         elif kind == Q6_K and self.steps is not None:
             fields = [_packed(numbers & 15, 4, 64), _packed(numbers >> 4, 2, 32), by_block(self.steps), unit]
         else:
-            assert self.steps is not None and self.offsets is not None and self.offset_steps is not None
+            assert self.steps is not None
+            assert self.offsets is not None
+            assert self.offset_steps is not None
             steps = _six_bits_each(by_block(self.steps), by_block(self.offset_steps))
             fields = [unit, by_block(self._units(self.offsets, self.offset_steps)), steps, _packed(numbers, 4, 32)]
         return np.concatenate(fields, axis=1).reshape(outputs, -1)

@@ -1,7 +1,7 @@
 """The weight of one linear layer as integers, and its tensors in compressed-tensors files."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 import numpy as np
@@ -35,8 +35,8 @@ class IntegerWeight:
         return ((levels - zeros) * self.scales[:, None]).reshape(self.codes.shape)
 
     def columns(self: W, outputs: slice) -> W:
-        arrays = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
-        return replace(self, **{name: array[:, outputs] for name, array in arrays.items()})
+        parts = {name: own[:, outputs] if isinstance(own, np.ndarray) else own for name, own in vars(self).items()}
+        return type(self)(**parts)
 
     def stored(self, dtype: str) -> dict[str, np.ndarray]:
         """The files' tensors, by their names within the layer."""

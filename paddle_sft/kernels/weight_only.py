@@ -133,7 +133,7 @@ def _example(rows: int, bits: int, groups: int) -> Example:
     def arguments(tensor: Callable[..., Tensor]) -> tuple[Tensor, WeightOnlyWeight]:
         left, random, bound = tensor(rows, 256), np.random.default_rng(0), 2 ** (bits - 1)
         codes, zeros = (paddle.to_tensor(random.integers(-bound, bound, (n, 128), np.int8)) for n in (256, groups))
-        scales = paddle.to_tensor(random.random((groups, 128), np.float32) / bound)
+        scales = paddle.to_tensor((2 * random.random((groups, 128), np.float32) - 1) / bound)
         return left, WeightOnlyWeight.of(bits, codes, scales, zeros if bits == 4 else None, left.dtype)
 
     return arguments

@@ -12,7 +12,7 @@ from paddle.distributed.fleet.base import topology as fleet_topology
 
 from paddle_sft.config.combinations import Degrees, degrees_for
 from paddle_sft.config.settings import SFTConfig
-from paddle_sft.errors import InputError
+from paddle_sft.errors import InputError, RunError, StoppedError
 from paddle_sft.parallel.cpu_backend import adapt_fleet_to_cpu
 from paddle_sft.parallel.device import device_kind, select_device
 from paddle_sft.parallel.gloo import wait_for_slow_ranks
@@ -54,10 +54,12 @@ class Topology:
         if self.is_main:
             try:
                 outcome = work()
-            except InputError as error:
+            except StoppedError:
+                raise
+            except (InputError, RunError) as error:
                 outcome = error
         outcome = self.world.from_first(outcome)
-        if isinstance(outcome, InputError):
+        if isinstance(outcome, InputError | RunError):
             raise outcome
         return outcome
 

@@ -5,7 +5,7 @@ import logging
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -67,8 +67,11 @@ def calibration_order(count: int, keys: PackKeys) -> list[int]:
 
 def quantization_data(config: SFTConfig, tokenizer: Tokenizer, wanted_packs: int) -> QuantizationData:
     """Measures on the evaluation rows if there are any, and else on the last calibration rows. No row serves both."""
-    config.require("dataset_name_or_path", "the data to calibrate on")
+    if wanted_packs:
+        config.require("dataset_name_or_path", "the data to calibrate on")
     files = _measured_files(config, tokenizer)
+    if files and not wanted_packs:
+        return QuantizationData(CalibrationRows([]), *_measure_of(files), _changes_in(files))
     sources, changes = _calibration_sources(config, tokenizer)
     makers = [partial(pack_at, index) for pack_at, count in sources for index in range(count)]
     makers = [makers[index] for index in calibration_order(len(makers), config)]
@@ -79,11 +82,11 @@ def quantization_data(config: SFTConfig, tokenizer: Tokenizer, wanted_packs: int
     if len(makers) == 1:
         # A single pack is taken apart, so that some of its rows can be held out.
         makers = [partial(list, [example]) for example in makers[0]()]
-    if len(makers) == 1:
+    if len(makers) == 1 and wanted_packs:
         raise SettingError("eval_dataset", "must hold other rows to measure on, since there is one calibration row")
     wanted = config.validation_split or _HELD_OUT_SHARE
     share = math.ceil(wanted * len(makers) if wanted < 1 else wanted)
-    count = min(share if config.validation_split else min(share, _MOST_HELD_OUT), len(makers) - 1)
+    count = min(share if config.validation_split else min(share, _MOST_HELD_OUT), max(1, len(makers) - 1))
     measured = _held_out([example for make in makers[-count:] for example in make()], config)
     packs = [make() for make in makers[:-count][:wanted_packs]]
     return QuantizationData(CalibrationRows(packs), measured, "held-out calibration rows", changes)
@@ -91,11 +94,8 @@ def quantization_data(config: SFTConfig, tokenizer: Tokenizer, wanted_packs: int
 
 def measuring_data(config: SFTConfig, tokenizer: Tokenizer) -> QuantizationData:
     """For a run that does not calibrate. Without any data, it measures on the text of the built-in sample."""
-    if config.eval_dataset:
-        files = _measured_files(config, tokenizer)
-        return QuantizationData(CalibrationRows([]), *_measure_of(files), _changes_in(files))
-    if config.dataset_name_or_path:
-        return replace(quantization_data(config, tokenizer, 1), calibration=CalibrationRows([]))
+    if config.eval_dataset or config.dataset_name_or_path:
+        return quantization_data(config, tokenizer, 0)
     rows = map(json.loads, _SAMPLE.read_text(encoding="utf-8").splitlines())
     text = "\n\n".join("\n".join(row.values()) for row in rows)
     keys = PerplexityKeys(max_tokens=config.max_tokens or _SAMPLE_TOKENS)

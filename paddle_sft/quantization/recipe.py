@@ -67,7 +67,7 @@ def recipe_of(keys: QuantizationKeys, may_tune: bool = False) -> Recipe:
     smooths = has_activations if is_automatic else bool(keys.smooth)
     uses_gptq = is_automatic or bool(keys.do_gptq)
     tunes = may_tune and is_automatic if keys.tune_scales is None else keys.tune_scales
-    _refuse_idle_keys(keys, smooths, uses_gptq)
+    _refuse_idle_keys(keys, smooths, uses_gptq, tunes)
     given = [keys.smooth_step, keys.awq_step, keys.autoclip_step, keys.gptq_step]
     steps = keys.ptq_step or max(filter(None, given), default=_DEFAULT_STEPS)
     gptq = (keys.gptq_step or steps) * uses_gptq
@@ -90,7 +90,7 @@ def recipe_of(keys: QuantizationKeys, may_tune: bool = False) -> Recipe:
     )
 
 
-def _refuse_idle_keys(keys: QuantizationKeys, smooths: bool, uses_gptq: bool) -> None:
+def _refuse_idle_keys(keys: QuantizationKeys, smooths: bool, uses_gptq: bool, tunes: bool) -> None:
     needs = {
         "smooth_piecewise_search": ("smooth", smooths),
         "smooth_all_linears": ("smooth or do_awq", smooths or keys.do_awq),
@@ -100,3 +100,7 @@ def _refuse_idle_keys(keys: QuantizationKeys, smooths: bool, uses_gptq: bool) ->
     for name, (needed, is_on) in needs.items():
         if getattr(keys, name) and not is_on:
             raise SettingError(name, f"has no effect without {needed}; set that too, or remove the key")
+    # An explicit `tune_scales: false` turns off a recipe that has these.
+    for name in ("tune_step", "tune_epochs", "tune_learning_rate") if keys.tune_scales is None and not tunes else ():
+        if getattr(keys, name) != QuantizationKeys.model_fields[name].default:
+            raise SettingError(name, "has no effect without tune_scales; set that too, or remove the key")

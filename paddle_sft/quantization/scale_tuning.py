@@ -5,13 +5,13 @@ The other methods see one layer at a time. This one sees what all their errors d
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import paddle
 
 from paddle_sft.evaluation.divergence import chunks_of
-from paddle_sft.formats.gguf_blocks import BlockType, BlockWeight
+from paddle_sft.formats.gguf_blocks import BlockType
 from paddle_sft.kernels.adamw import AdamWNumbers, adamw_step
 from paddle_sft.kernels.softmax import row_divergence
 from paddle_sft.models.decoder import Decoder
@@ -20,7 +20,6 @@ from paddle_sft.models.modules.basic import RMSNorm
 from paddle_sft.models.packed_linear import BlockLinear, packed_layers
 from paddle_sft.parallel.group import Group
 from paddle_sft.quantization.calibration import Calibration, CalibrationPass
-from paddle_sft.quantization.grid import storable
 from paddle_sft.quantization.recipe import Tuning
 from paddle_sft.quantization.residence import move, streaming_blocks
 
@@ -68,20 +67,21 @@ class Lessons:
 
 
 class _Tuned:
-    """A tensor whose values are trained by a factor, which `sharing` neighbours along `axis` have in common."""
+    """A tensor whose values plus `offset` are trained by a factor, which `sharing` neighbours along `axis` share."""
 
-    def __init__(self, tensor: paddle.Tensor, axis: int = 0, sharing: int = 1) -> None:
+    def __init__(self, tensor: paddle.Tensor, axis: int = 0, sharing: int = 1, offset: float = 0.0) -> None:
         self.tensor, self.start, self._axis = tensor, tensor.detach().astype("float32").clone(), axis + 1
-        self._shape = [*tensor.shape[:axis], -1, sharing, *tensor.shape[axis + 1 :]]
+        self._shape, self._offset = [*tensor.shape[:axis], -1, sharing, *tensor.shape[axis + 1 :]], offset
         self._log_factor, self._mean, self._square = (self._shared(paddle.zeros_like(self.start)) for _ in range(3))
         tensor.stop_gradient = False
 
     def update(self, numbers: AdamWNumbers, ranks: Group) -> None:
         # An expert that no token chose has none.
         grad = paddle.zeros_like(self.start) if self.tensor.grad is None else self.tensor.grad.astype("float32")
-        grad = ranks.sum_(self._shared(grad * self.tensor.astype("float32")))
+        grad = ranks.sum_(self._shared(grad * (self.tensor.astype("float32") + self._offset)))
         adamw_step(self._log_factor, grad, self._mean, self._square, numbers)
-        self.set((self.start.reshape(self._shape) * self._log_factor.exp()).reshape(self.start.shape))
+        moved = (self.start + self._offset).reshape(self._shape) * self._log_factor.exp()
+        self.set(moved.reshape(self.start.shape) - self._offset)
         self.tensor.clear_gradient(False)
 
     def set(self, values: paddle.Tensor) -> None:
@@ -97,9 +97,11 @@ def tune_scales(
 ) -> list[str]:
     """`dtype` is what floats will be stored as. If the tuning is not kept, a note says why. All ranks must call it."""
     if not lessons.held_out:
-        return ["tune_scales needs two calibration rows, one of them to check it on, so the scales were not tuned"]
+        return ["tune_scales did not run, since it needs two rows, one to check it on; raise tune_step or add rows"]
     # The backward pass needs all blocks at once. They are packed by now.
     move(model, paddle.get_device())
+    # Recomputing takes training mode, in which NEFTune would add noise.
+    model.neftune_alpha = 0.0
     for parameter in model.parameters():
         parameter.stop_gradient = True
     before, tuned = _held_out_divergence(model, lessons), list(_tuned_tensors(model))
@@ -115,16 +117,19 @@ def tune_scales(
                 one.update(numbers, lessons.ranks)
     for one in tuned:
         one.tensor.stop_gradient = True
+        # The files are judged, and bfloat16 drops any change of under 0.2%.
+        one.set(one.tensor.astype(dtype).astype("float32"))
     after = _held_out_divergence(model, lessons)
     logger.info(f"tune_scales, {len(updates)} updates: the KL of rows held out went from {before:.5f} to {after:.5f}")
     if after < before:
-        _round_scales(model, dtype)
+        for layer in (layer for _, layer in packed_layers(model) if isinstance(layer, BlockLinear)):
+            layer.set_integers(layer.integers().storable())
         return []
     for one in tuned:
         one.set(one.start)
     return [
         f"tune_scales took the KL of rows held out from {before:.3g} to {after:.3g}, so it was undone; "
-        "more rows or a lower tune_learning_rate may help"
+        "more rows, a lower tune_learning_rate or save_dtype float16 may help"
     ]
 
 
@@ -135,16 +140,7 @@ def _tuned_tensors(model: Decoder) -> Iterator[_Tuned]:
         yield _Tuned(layer.packed.scales, 1, sharing)
         if isinstance(layer, BlockLinear) and layer.offsets is not None:
             yield _Tuned(layer.offsets, 0, sharing)
-    yield from (_Tuned(layer.weight) for layer in model.sublayers() if isinstance(layer, RMSNorm))
-
-
-def _round_scales(model: Decoder, dtype: str) -> None:
-    for _, layer in packed_layers(model):
-        weight = layer.integers()
-        if isinstance(weight, BlockWeight):
-            layer.set_integers(weight.storable())
-        else:
-            layer.set_integers(replace(weight, scales=storable(paddle.to_tensor(weight.scales), dtype).numpy()))
+    yield from (_Tuned(norm.weight, offset=norm.gain_offset) for norm in model.sublayers() if isinstance(norm, RMSNorm))
 
 
 def _head_inputs(model: Decoder, one: CalibrationPass) -> paddle.Tensor:

@@ -20,17 +20,19 @@ from paddle_sft.errors import InputError
 from paddle_sft.evaluation.scored import is_text
 from paddle_sft.exporting.folders import on_chosen_base
 from paddle_sft.exporting.llama_cpp.architectures import context_length
-from paddle_sft.exporting.llama_cpp.gguf_file import GGUF_FILES
-from paddle_sft.exporting.llama_cpp.server import find_server
+from paddle_sft.exporting.llama_cpp.gguf_file import MODELFILE, gguf_name
+from paddle_sft.exporting.llama_cpp.server import SPARE_TOKENS, find_server
 from paddle_sft.exporting.llama_cpp.tensor_types import GgufPlan, plan_gguf
 from paddle_sft.exporting.llama_cpp.vocabulary import check_vocabulary
 from paddle_sft.exporting.publishing import check_upload, upload, write_card
 from paddle_sft.files import write_json
+from paddle_sft.formats.model_folder import holds_model
 from paddle_sft.loading.description import model_source, within_context
 from paddle_sft.loading.source import ModelSource
 from paddle_sft.models.model_files import open_model
 from paddle_sft.models.quantizable import check_skip_list
-from paddle_sft.objectives.registry import require_perplexity
+from paddle_sft.models.spec import ModelSpec
+from paddle_sft.objectives.registry import objective_of
 from paddle_sft.quantization.data import QuantizationData, measuring_data, quantization_data
 from paddle_sft.quantization.recipe import Recipe, recipe_of
 from paddle_sft.results import ExportResult
@@ -40,6 +42,7 @@ logger = logging.getLogger(__name__)
 
 _FORMAT_VERSION = 1
 _CHATS_OF_A_FILE = 8
+_MEASURED_TOKENS = 2**14
 
 
 def export(config: SFTConfig | None = None, *, caller: Caller = PROGRAM, **settings: object) -> ExportResult:
@@ -61,16 +64,15 @@ def _export(given: SFTConfig, caller: Caller) -> ExportResult:
     check_writable(given)
     config = given.replace(load_in_4bit=False, load_in_8bit=False)
     source, is_gguf = model_source(config), given.chosen_export_format == "gguf"
-    require_perplexity(source.architecture, given, str(given.model_name_or_path))
-    plan, architecture = _plan(source, given) if is_gguf else None, source.architecture
-    config = within_context(
-        config, replace(architecture, max_positions=context_length(architecture)) if plan else architecture
-    )
-    recipe, server = plan and _recipe(plan, source, given), find_server(given.llama_cpp) if is_gguf else None
+    if not objective_of(given, source.architecture).predicts_next_token:
+        raise SettingError("model_name_or_path", "is a diffusion model, which no engine runs; `merge` saves its folder")
+    plan = _plan(source, given) if is_gguf else None
+    config = _within_limits(config, source.architecture, is_gguf)
+    recipe, server = (_recipe(plan, source, given), find_server(given.llama_cpp)) if plan else (None, None)
 
     def prepare() -> QuantizationData:
         _check_folder(folder, given, source, plan)
-        check_upload(given)
+        check_upload(given, source.base)
         if not recipe:
             return measuring_data(config, source.tokenizer)
         packs = recipe.most_steps * config.per_device_train_batch_size * launched_ranks()
@@ -95,7 +97,20 @@ def _export(given: SFTConfig, caller: Caller) -> ExportResult:
     return result
 
 
+def _within_limits(config: SFTConfig, architecture: ModelSpec, is_gguf: bool) -> SFTConfig:
+    if config.eval_dataset or config.dataset_name_or_path:
+        config = config.replace(max_tokens=config.max_tokens or _MEASURED_TOKENS)
+    if not is_gguf:
+        return within_context(config, architecture)
+    config = within_context(config, replace(architecture, max_positions=context_length(architecture)))
+    # With a longer context, the server would turn to LongRoPE's long factors.
+    short = architecture.longest_short_row
+    return config.replace(max_length=min(config.max_length, short - SPARE_TOKENS)) if short else config
+
+
 def _plan(source: ModelSource, config: SFTConfig) -> GgufPlan:
+    if config.merge_base == "quantized" and config.gguf_type in ("q4_0", "iq4_nl", "q4_k_m"):
+        raise SettingError("merge_base", f"{config.gguf_type} would round the base twice; remove the key, or use q8_0")
     check_vocabulary(source.tokenizer)
     check_skip_list(source.architecture, config.skip_list_names)
     plan = plan_gguf(source, config.gguf_type, config.skip_list_names)
@@ -129,12 +144,13 @@ def _first_chats(config: SFTConfig) -> list[Conversation]:
 
 
 def _check_folder(folder: Path, config: SFTConfig, source: ModelSource, plan: GgufPlan | None) -> None:
+    if plan and holds_model(folder):
+        raise SettingError("output_dir", f"{folder} holds a model; give the GGUF file a folder of its own")
     check_may_replace(folder, config, "export", source.folders())
     is_free = config.overwrite_output_dir or is_repeat(read_note(folder), command_of("export", config))
-    if not is_free and (taken := [name for name in GGUF_FILES if (folder / name).exists()]):
-        raise SettingError(
-            "output_dir", f"{folder} already holds {taken[0]}; choose another, or set overwrite_output_dir"
-        )
+    names = [gguf_name(plan.gguf_type), MODELFILE] if plan and not is_free else []
+    if taken := " and ".join(name for name in names if (folder / name).exists()):
+        raise SettingError("output_dir", f"{folder} already holds {taken}; choose another, or set overwrite_output_dir")
     dtype = "float32" if plan and plan.gguf_type == "f32" else config.save_dtype or "float16"
     bits = dict.fromkeys(plan.layers, 8 if plan.gguf_type == "q8_0" else 5) if plan else {}
     check_room(folder, model_bytes(source.architecture.with_quantization(None), dtype, bits), "the model")

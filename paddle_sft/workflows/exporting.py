@@ -3,7 +3,6 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,14 +17,15 @@ from paddle_sft.exporting.fastdeploy import adapt_for_fastdeploy, fastdeploy_pro
 from paddle_sft.exporting.folder_tokens import folder_token_problems
 from paddle_sft.exporting.folders import stop_tokens_of, stored_float_type, write_merged
 from paddle_sft.exporting.llama_cpp.architectures import caveats
-from paddle_sft.exporting.llama_cpp.gguf_file import GGUF_FILES, MODELFILE, gguf_name, write_gguf
+from paddle_sft.exporting.llama_cpp.gguf_file import MODELFILE, gguf_name, write_gguf
 from paddle_sft.exporting.llama_cpp.modelfile import modelfile
 from paddle_sft.exporting.llama_cpp.reading import GgufWeights
 from paddle_sft.exporting.llama_cpp.server import serving
 from paddle_sft.exporting.llama_cpp.tensor_types import GgufPlan
 from paddle_sft.exporting.llama_cpp.token_checks import check_tokens_in_file, check_tokens_in_server
 from paddle_sft.exporting.llama_cpp.vocabulary import add_vocabulary
-from paddle_sft.files import JsonObject, write_text
+from paddle_sft.files import JsonObject, replacing, write_text
+from paddle_sft.formats.card_files import card_files
 from paddle_sft.formats.gguf_blocks import BlockWeight
 from paddle_sft.formats.model_folder import replacing_model
 from paddle_sft.formats.tensor_writing import Tensors
@@ -39,7 +39,7 @@ from paddle_sft.quantization.block_grid import rounded_rows
 from paddle_sft.quantization.data import QuantizationData
 from paddle_sft.quantization.layer_plan import plan_blocks
 from paddle_sft.quantization.recipe import Recipe
-from paddle_sft.workflows.engine_check import score_in_llama_cpp
+from paddle_sft.workflows.engine_check import compared_examples, score_in_llama_cpp
 from paddle_sft.workflows.model_steps import ModelSteps, Scored
 
 logger = logging.getLogger(__name__)
@@ -50,6 +50,7 @@ _MOST_KL_OF_FLOATS = 0.02
 _LARGE_KL = 0.5
 # Room for the prompts of the check.
 _SHORTEST_CONTEXT = 64
+_WITHOUT_ENGINE = "; try a newer llama.cpp, or set llama_cpp to false to check the file without it"
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class ExportRun(ModelSteps):
 
     def merged_folder(self) -> JsonObject:
         before, source = self._measure_source(), self.source
-        with self._replacing() as scratch:
+        with replacing_model(self.folder, also=VERDICTS) as scratch:
             write_merged(scratch, source, self.files, self.config.save_dtype or stored_float_type(self.files))
             notes = []
             if self.config.export_format == "fastdeploy":
@@ -79,18 +80,18 @@ class ExportRun(ModelSteps):
             return self._result(before, after, size, notes, is_float=True)
 
     def gguf(self, plan: GgufPlan, recipe: Recipe | None, server: Path | None) -> JsonObject:
-        before = self._measure_source() if self.topology.is_main else None
+        sources: list[Scored] = []
+        self.topology.on_main(lambda: sources.append(self._measure_source()))
         name, started = gguf_name(plan.gguf_type), time.perf_counter()
         weights = [self._calibrated(plan, recipe) if recipe else self._uncalibrated(plan)]
 
         def write_and_check() -> JsonObject:
-            assert before
-            with self._replacing() as scratch:
+            with replacing(self.folder, [*card_files(self.folder), *VERDICTS], [name]) as scratch:
                 # Taken out, so that the model behind them can go before the file's is loaded.
                 notes = self._write_gguf(scratch / name, plan, *weights.pop())
                 seconds = time.perf_counter() - started
                 after, remarks = self._check_gguf(scratch / name, plan, server)
-                found = self._result(before, after, (scratch / name).stat().st_size, notes + remarks, plan.is_float)
+                found = self._result(sources[0], after, (scratch / name).stat().st_size, notes + remarks, plan.is_float)
             methods = recipe.methods if recipe else [] if plan.is_float or plan.keeps_integers else ["rounding"]
             found |= {"gguf_type": plan.gguf_type, "file": str(self.folder / name), "methods": methods}
             return found | {"quantize_seconds": seconds, **({"checked_in": "llama.cpp"} if server else {})}
@@ -159,13 +160,14 @@ class ExportRun(ModelSteps):
             _refuse(tokens.problems)
             return self._alone.measure(read_back(), corpus, "exported"), tokens.notes
         # This tells a fault from the type's own loss, which both have.
-        first = self._alone.measure(read_back(), corpus.first_example(), "read-back").predictions
+        ours = self._alone.measure(read_back(), corpus.part(compared_examples(corpus)), "read-back").predictions
+        is_exact = plan.gguf_type == "f32" and not (self.config.bf16 or self.config.fp16)
         longest = max(_SHORTEST_CONTEXT, *(len(corpus.examples[index]) for index in range(len(corpus.examples))))
         with serving(program, path, longest, "-ctk", "f32", "-ctv", "f32", "-fa", "off") as server:
             tokens = check_tokens_in_server(server, *expected)
-            _refuse(tokens.problems)
-            after, problems = score_in_llama_cpp(server, corpus, first, architecture, plan.gguf_type == "f32")
-            _refuse(problems)
+            _refuse(tokens.problems, _WITHOUT_ENGINE)
+            after, problems = score_in_llama_cpp(server, corpus, ours, architecture, is_exact)
+            _refuse(problems, _WITHOUT_ENGINE)
         return after, tokens.notes
 
     def _result(self, before: Scored, after: Scored, size: int, notes: list[str], is_float: bool) -> JsonObject:
@@ -176,6 +178,8 @@ class ExportRun(ModelSteps):
             _refuse([f"its predictions lie a KL of {figures['kl']:.3g} from the source's"])
         if figures["kl"] > _LARGE_KL:
             notes = [*notes, "rounding has changed this model's predictions a lot; use a wider gguf_type"]
+        if (stored := self.source.stored) and stored.base_rounding and not self.source.architecture.quantization:
+            notes = [*notes, "the source is the adapter on its float base, not on the rounded one of its training"]
         return {
             **{"gguf_type": None, "file": None, "methods": [], "quantize_seconds": 0.0, "checked_in": "paddle_sft"},
             **figures,
@@ -184,10 +188,7 @@ class ExportRun(ModelSteps):
             **{"prompt_tokens_match": True, "stop_tokens_match": True, "notes": notes},
         }
 
-    def _replacing(self) -> AbstractContextManager[Path]:
-        return replacing_model(self.folder, also=(*VERDICTS, *GGUF_FILES))
 
-
-def _refuse(problems: list[str]) -> None:
+def _refuse(problems: list[str], advice: str = "") -> None:
     if problems:
-        raise RunError(f"the export differs from its source, so it was not kept: {'; '.join(problems[:3])}")
+        raise RunError(f"the export differs from its source, so it was not kept: {'; '.join(problems[:3])}{advice}")

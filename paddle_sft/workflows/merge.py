@@ -60,7 +60,7 @@ def _merge(config: SFTConfig) -> MergeResult:
     files, dtype = open_model(source.base, source.base_architecture), config.save_dtype or "float32"
     architecture = source.architecture.with_quantization(None)
     check_room(folder, model_bytes(architecture, dtype) + files.form.carried_bytes(dtype), "the model")
-    check_upload(config)
+    check_upload(config, source.base)
     weights = "quantized" if source.architecture.quantization else "float"
     result = MergeResult(output_dir=str(folder), base=source.base, base_weights=weights, merged_layers=layers)
     with writing_into(folder, command_of("merge", config)):

@@ -48,9 +48,9 @@ def _perplexity(config: SFTConfig, caller: Caller) -> PerplexityResult:
         # A model holds cycles, and must be gone before the next one loads.
         gc.collect()
     rows = [
-        _row(model, file, *by_model[index], by_model[0][0] if index else None, config)
+        _row(model, file, measurement, agreement, by_model[0][0] if index else None, config)
         for file, by_model in zip(files, zip(*measured, strict=True), strict=True)
-        for index, model in enumerate(models)
+        for index, (model, (measurement, agreement)) in enumerate(zip(models, by_model, strict=True))
     ]
     first = {name: value for name, value in rows[0].items() if name != "versus_first"}
     result = cast(PerplexityResult, {"format_version": _FORMAT_VERSION, **first, "results": rows})

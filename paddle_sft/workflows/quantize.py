@@ -49,7 +49,7 @@ logger = logging.getLogger(__name__)
 _FORMAT_VERSION = 1
 # Where a run that trains first keeps the tuned float model.
 _TRAINED = "float"
-_FP8_KEYS = {"quant_type", "skip_list_names", "do_ptq", "ptq_step"}
+_FP8_KEYS = {"quant_type", "skip_list_names", "do_ptq"}
 
 
 def quantize(config: SFTConfig | None = None, *, caller: Caller = PROGRAM, **settings: object) -> QuantizationResult:
@@ -85,7 +85,7 @@ def _run(given: SFTConfig, caller: Caller) -> QuantizationResult:
 
     def prepare() -> QuantizationData:
         check_may_replace(folder, given, "quantize", source.folders())
-        check_upload(given)
+        check_upload(given, source.base)
         is_fp8 = isinstance(plan, Fp8Plan)
         bits = (
             dict.fromkeys(plan.layers, 8) if isinstance(plan, Fp8Plan) else {n: s.bits for n, s in plan.schemes.items()}

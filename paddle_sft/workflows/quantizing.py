@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from paddle_sft.checkpoint.run_folder import VERDICTS
+from paddle_sft.exporting.fastdeploy import fastdeploy_problems, fastdeploy_warnings, is_listed
 from paddle_sft.exporting.fp8 import Fp8Plan, write_fp8
 from paddle_sft.files import scratch_folder, write_json
 from paddle_sft.formats.model_folder import replacing_model
@@ -81,7 +82,11 @@ class QuantizationRun(ModelSteps):
             for name in (*plan.layers, *plan.float_layers):
                 scheme, error = "fp8" if name in errors else "float", errors.get(name, 0.0)
                 layers.append(QuantizedLayer(name=name, scheme=scheme, error=error, rounding_error=error))
-            return before.loss, [self._attempt(self.load(candidate), candidate, before, layers, plan.notes, seconds)]
+            notes, architecture = [*plan.notes], self.source.architecture
+            if is_listed(architecture):
+                notes += fastdeploy_warnings(architecture)
+                notes += [f"FastDeploy would not load it: {problem}" for problem in fastdeploy_problems(candidate)]
+            return before.loss, [self._attempt(self.load(candidate), candidate, before, layers, notes, seconds)]
 
     def base_loss(self) -> float:
         """Without the adapter. Tokens that came with it get the rows that they had before the tuning."""

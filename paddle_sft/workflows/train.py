@@ -111,7 +111,7 @@ def _prepare(
     config: SFTConfig, source: ModelSource
 ) -> tuple[PackedDataset | RowStream, EvaluationSets | None, EvaluationSets | None]:
     start = check_can_start(config, source.folders())
-    check_upload(config)
+    check_upload(config, source.base)
     check_room_for_run(config, source.architecture, source.adapter, None, start)
     config = with_date_of_run(config)
     maker = SetMaker(source.tokenizer.configured(config), config, row_length(source.architecture, config))

@@ -9,6 +9,7 @@ import pytest
 from tests.support import toys
 from tests.support.device import copies_to_host, peak_memory
 from tests.support.families import write_family
+from tests.support.vocabularies import write_byte_level
 
 WIDE = {"hidden_size": 64, "intermediate_size": 160}
 RECIPES = {
@@ -94,3 +95,24 @@ def test_constants_and_the_layers_outside_the_blocks_reach_the_device(quantize, 
     model, settings = write_family(tmp_path / "model", family), {"quant_type": "wint8", "do_gptq": False}
     ours, expected = (quantize(model, device, 2, 20, device=device, **settings) for device in ("auto", "cpu"))
     assert ours["ppl_after"] == pytest.approx(expected["ppl_after"], rel=1e-4)
+
+
+@pytest.mark.parametrize("precision", [{}, {"bf16": True}, {"fp16": True}], ids=str)
+def test_tuning_the_scales_lowers_the_kl(quantize, tmp_path, precision):
+    model = toys.write_model(tmp_path / "model", **WIDE, num_hidden_layers=1)
+    plain = {"quant_type": "w4a16", "do_gptq": False, "per_device_train_batch_size": 1, **precision}
+    tuned = quantize(model, "tuned", 16, **plain, tune_scales=True, tune_epochs=4, tune_learning_rate=1e-2)
+    assert tuned["kl"] < 0.95 * quantize(model, "plain", 16, **plain)["kl"]
+
+
+def test_a_calibrated_gguf_file_is_as_good_as_the_cpus(command, tmp_path):
+    model = toys.write_model(tmp_path / "model", **WIDE, num_hidden_layers=1, vocab_size=1024, eos_token_id=1)
+    rows = toys.write_rows(tmp_path / "rows.jsonl", toys.random_rows(8, 1, 20))
+    given = {"model_name_or_path": write_byte_level(model), "dataset_name_or_path": rows, "llama_cpp": False}
+    device = paddle.get_device()
+    ours, expected = (
+        command("export", **given, gguf_type="iq4_nl", device=name, output_dir=tmp_path / name)["kl"]
+        for name in ("auto", "cpu")
+    )
+    paddle.set_device(device)
+    assert ours == pytest.approx(expected, rel=0.25)

@@ -13,7 +13,8 @@ from paddle_sft.errors import RunError
 from paddle_sft.exporting.llama_cpp.reading import GgufWeights
 from paddle_sft.models.packed_linear import packed_layers
 from paddle_sft.workflows import exporting
-from tests.support import toys
+from tests.exporting.test_gguf_families import config_of
+from tests.support import chats, toys
 from tests.support.adapters import logits_of
 from tests.support.running import flags, launch_jobs, make_trainer
 from tests.support.vocabularies import CORPUS, write_byte_level
@@ -245,6 +246,7 @@ def test_a_failed_or_stopped_export_leaves_no_file_and_runs_again(exported, base
         ({"gguf_type": "f16", "export_format": "fastdeploy"}, "is for export_format gguf"),
         ({"gguf_type": "q4_0", "do_gptq": True}, "needs data to calibrate on"),
         ({"gguf_type": "f16", "tune_scales": True}, "tune_scales"),
+        ({"gguf_type": "q4_0", "merge_base": "quantized"}, "would round the base twice"),
         ({"gguf_type": "q4_0", "quant_type": "w4a16"}, "quant_type"),
         ({"gguf_type": "f16", "llama_cpp": "/nowhere"}, "there is no llama-server in /nowhere"),
         ({"gguf_type": "q8_0", "skip_list_names": "nothing"}, "no layer has 'nothing'"),
@@ -255,9 +257,39 @@ def test_bad_keys(refusal, base, tmp_path, settings, complaint):
     assert not (tmp_path / "out").exists()
 
 
-def test_it_replaces_neither_its_source_nor_a_finished_export(exported, refusal, base, tmp_path):
+def test_it_replaces_no_model_and_no_file_of_another_type(exported, refusal, base, tmp_path):
+    given = {"model_name_or_path": base, "gguf_type": "q8_0"}
     model = shutil.copytree(base, tmp_path / "model")
-    given = {"model_name_or_path": model, "gguf_type": "q8_0"}
-    assert "never replaces what it reads" in refusal("export", **given, output_dir=model, overwrite_output_dir=True)
+    assert "holds a model" in refusal("export", **given, output_dir=model, overwrite_output_dir=True)
     exported(gguf_type="f16")
-    assert "overwrite_output_dir" in refusal("export", **given, output_dir=tmp_path / "out")
+    assert "holds Modelfile; " in refusal("export", **given, output_dir=tmp_path / "out")
+    exported(gguf_type="q8_0", overwrite_output_dir=True)
+    exported(overwrite_output_dir=True)
+    assert files_in(tmp_path / "out").keys() >= {"model-f16.gguf", "model-q8_0.gguf", "Modelfile", "config.json"}
+
+
+def test_tools_that_llama_cpp_rewrites_are_a_note(exported, llama_server, tmp_path):
+    function = {"parameters": {"type": "object", "properties": {}}, "name": "tide", "strict": True}
+    called = [chats.says("", chats.call(37.7749295)), chats.result("Low"), chats.says("Low")]
+    row = {"messages": [*chats.chat("When?"), *called], "tools": [{"type": "function", "function": function}]}
+    rows = toys.write_rows(tmp_path / "tools.jsonl", [row])
+    trainer = make_trainer(write_base(tmp_path / "base"), [row], output_dir=tmp_path / "run", max_steps=1)
+    trainer.train()
+    result = exported(model=tmp_path / "run", gguf_type="f32", eval_dataset=rows, llama_cpp=llama_server.parent)
+    assert "llama.cpp rewrites the tools" in str(result["notes"])
+
+
+def test_a_text_that_fills_longropes_short_context_passes(exported, llama_server, tmp_path):
+    model = write_base(tmp_path / "base", **{**config_of("phi3"), "vocab_size": 1024, "hidden_size": 32})
+    (tmp_path / "long.txt").write_text(" ".join(WORDS * 3))
+    given = {"gguf_type": "f32", "eval_dataset": tmp_path / "long.txt", "llama_cpp": llama_server.parent}
+    assert exported(model=model, **given)["kl"] < 1e-5
+
+
+def test_a_tied_head_can_be_skipped_and_one_row_is_enough_to_measure_on(command, tmp_path):
+    given = {"model_name_or_path": write_base(tmp_path / "base", tie_word_embeddings=True), "llama_cpp": False}
+    given |= {"gguf_type": "q8_0", "skip_list_names": "lm_head"}
+    assert types_in(command("export", **given, output_dir=tmp_path / "file"))["token_embd.weight"] == "F32"
+    one = {"dataset_name_or_path": toys.write_rows(tmp_path / "one.jsonl", rows_of(1, 0))}
+    result = command("export", model_name_or_path=tmp_path / "base", **one, output_dir=tmp_path / "folder")
+    assert (result["calibration_rows"], result["kl"] < 1e-6) == (0, True)

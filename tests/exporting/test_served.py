@@ -101,7 +101,8 @@ def test_the_environment_does_not_steer_it_and_its_key_is_not_shown(llama_server
     with serving(llama_server, file, 16, *QUICK) as server:
         started = set(psutil.Process().children()) - before
         assert check_tokens_in_server(server, Tokenizer(tuned), ()).problems == []
-        assert started and not any(server._key in " ".join(process.cmdline()) for process in started)
+        assert started
+        assert not any(server._key in " ".join(process.cmdline()) for process in started)
         server._key = "wrong"
         with pytest.raises(RunError, match="Invalid API Key"):
             server.ask("/tokenize", content="Hi")

@@ -101,6 +101,29 @@ def test_the_training_inside_quantize_is_not_uploaded(command, hub, job):
     assert "quantization_config" in json.loads(hub.files("me/tuned")["config.json"])
 
 
+@pytest.mark.parametrize("name", ["merge", "export"])
+def test_merge_and_export_upload_and_spare_an_adapters_base(command, refusal, hub, llama, tmp_path, monkeypatch, name):
+    base, adapter = shutil.copytree(llama, tmp_path / "cache"), tmp_path / "adapter"
+    toys.edit_json(base / "config.json", _name_or_path="/home/alice/models/first")
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *given, **options: base)
+    rows = toys.write_rows(tmp_path / "rows.jsonl", toys.random_rows(2))
+    own = {"model_name_or_path": f"me/{name}", "dataset_name_or_path": rows, "lora": True, "max_steps": 1}
+    command("train", **own, output_dir=adapter)
+    assert "made from" in refusal(name, lora_path=adapter, push_to_hub=True, output_dir=tmp_path / name)
+    assert publishing.main(flags(output_dir=adapter, hub_model_id=f"me/{name}")) == 1
+    assert not hub.repositories
+    command(name, lora_path=adapter, push_to_hub=True, output_dir=tmp_path / "out")
+    assert set(hub.files("me/out")) == MODEL
+    assert not any(b"alice" in content for content in hub.files("me/out").values())
+
+
+@pytest.mark.parametrize(("edit", "is_kept"), [(lambda text: f"Mine\n{text.strip()}", True), (lambda _: "Mine", False)])
+def test_an_edited_card_never_leaves_the_repository_without_one(hub, result, edit, is_kept):
+    (card := result[0] / "README.md").write_text(edit(card.read_text()))
+    upload(*result)
+    assert (b"## Use" in (sent := hub.files("me/result")["README.md"]), b"Mine" in sent) == (True, is_kept)
+
+
 def test_an_earlier_model_leaves_the_repository_and_other_files_stay(hub, result):
     stale = ["model-00001-of-00002.safetensors", "model.safetensors.index.json", "adapter_config.json"]
     kept = [".gitattributes", "model-q4_0.gguf", "onnx/config.json", "LICENSE"]
@@ -157,7 +180,7 @@ def test_a_run_whose_upload_fails_is_finished(hub, job, capfd):
         ({}, READ_TOKEN, "push_to_hub: the token may only read"),
         ({"hub_model_id": "others/x"}, TOKEN, "hub_model_id: the token cannot write for others; use me or team"),
         ({"hub_model_id": "open", "hub_private_repo": True}, TOKEN, "hub_private_repo: me/open exists and is public"),
-        ({"model_name_or_path": "me/out"}, TOKEN, "hub_model_id: me/out is model_name_or_path"),
+        ({"model_name_or_path": "me/out"}, TOKEN, "hub_model_id: me/out is what this result is made from"),
     ],
 )
 def test_an_upload_that_cannot_work_is_refused_and_changes_nothing(hub, monkeypatch, settings, token, complaint):

@@ -6,6 +6,7 @@ import pytest
 
 from paddle_sft import load_model
 from paddle_sft.models.packed_linear import packed_layers
+from tests.quantization.conftest import WIDE
 from tests.support import toys
 from tests.support.quantizing import Job
 from tests.support.toys import assert_same_tensors, read_weights
@@ -15,17 +16,18 @@ TUNED = {**PLAIN, "tune_scales": True, "tune_epochs": 4, "tune_learning_rate": 1
 
 
 @pytest.mark.parametrize(
-    ("family", "settings"), [("llama", {}), ("mixtral", {"symmetric": False}), ("granite", {"quant_type": "a8w8"})]
+    ("family", "settings"),
+    [("llama", {"save_dtype": "bfloat16"}), ("mixtral", {"symmetric": False}), ("granite", {"group_size": -1})],
 )
 def test_it_lowers_the_kl_of_other_rows_and_keeps_the_integers(quantize, family, settings):
     (plain, first), (tuned, second) = (
         quantize(family, n, **keys | settings) for n, keys in {"a": PLAIN, "b": TUNED}.items()
     )
     assert tuned["methods"] == ["rounding", "tune_scales"]
-    assert tuned["kl"] < plain["kl"] or (family == "granite" and "undone" in str(tuned["notes"]))
+    assert tuned["kl"] < plain["kl"]
     before, after = read_weights(first), read_weights(second)
     changed = {name for name in before if not np.array_equal(before[name], after[name])}
-    assert all(name.endswith(("weight_scale", "norm.weight")) for name in changed)
+    assert changed == {name for name in before if name.endswith(("weight_scale", "norm.weight"))}
 
 
 def test_a_tuning_that_harms_is_undone(quantize):
@@ -34,10 +36,20 @@ def test_a_tuning_that_harms_is_undone(quantize):
     assert_same_tensors(read_weights(folder), read_weights(quantize(**PLAIN)[1]), 0)
 
 
+def test_a_tuning_that_the_files_cannot_hold_is_not_claimed(quantize, tmp_path):
+    model = toys.write_model(tmp_path / "model", stored_as="bfloat16", **WIDE)
+    assert "so it was undone" in str(quantize(model, **TUNED | {"tune_learning_rate": 1e-5})[0]["notes"])
+
+
+def test_its_keys_are_refused_without_it(refusal, llama, quantization_rows, tmp_path):
+    given = {"model_name_or_path": llama, **quantization_rows, "output_dir": tmp_path / "out"}
+    assert "tune_epochs: has no effect without tune_scales" in refusal("quantize", **given, tune_epochs=2)
+
+
 def test_recomputing_a_long_pass_changes_nothing(quantize, monkeypatch):
     kept = quantize(name="kept", **TUNED)[1]
     monkeypatch.setattr("paddle_sft.quantization.scale_tuning._MOST_TOKENS_KEPT", 1)
-    assert_same_tensors(read_weights(quantize(**TUNED)[1]), read_weights(kept), 1e-6)
+    assert_same_tensors(read_weights(quantize(**TUNED, neftune_noise_alpha=15)[1]), read_weights(kept), 1e-6)
 
 
 @pytest.mark.parametrize("settings", [{}, {"symmetric": False}, {"quant_type": "wint8"}], ids=str)
@@ -71,3 +83,11 @@ def test_kl_and_agreement_are_those_of_the_whole_logits(quantize, command, wide_
     assert (base["kl"], base["top_token_agreement"]) == (None, None)
     for found in (result, small):
         assert (found["kl"], found["top_token_agreement"]) == pytest.approx(expected, rel=1e-3)
+
+
+def test_the_kl_holds_no_more_than_its_first_tokens(quantize, command, wide_models, quantization_rows, monkeypatch):
+    job = ["ppl", "--model_name_or_path", wide_models["llama"], quantize(**PLAIN)[1]]
+    rows = {"dataset_name_or_path": quantization_rows["eval_dataset"]}
+    first = command(*job, **rows, max_eval_samples=2)["results"][1]
+    monkeypatch.setattr("paddle_sft.evaluation.divergence.MOST_TOKENS", first["scored_tokens"])
+    assert command(*job, **rows)["results"][1]["kl"] == pytest.approx(first["kl"], rel=1e-5)

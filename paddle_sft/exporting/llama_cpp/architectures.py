@@ -144,7 +144,8 @@ def _describe_delta_nets(writer: gguf.GGUFWriter, spec: ModelSpec) -> None:
         return
     net, rotary = nets[0], full_attention(spec).rotary
     period = period_of([not isinstance(layer.attention, DeltaNetSpec) for layer in spec.layers])
-    assert period and rotary
+    assert period
+    assert rotary
     writer.add_full_attention_interval(period)
     writer.add_ssm_conv_kernel(net.conv_width)
     writer.add_ssm_state_size(net.key_dim)

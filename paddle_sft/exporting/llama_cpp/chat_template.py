@@ -10,7 +10,7 @@ from paddle_sft.data.templates.mends import unmended
 from paddle_sft.data.templates.template import TemplateRefusal
 from paddle_sft.data.tokenizer import Tokenizer
 
-# llama.cpp sets `enable_thinking` whether a request does or not. Where that is not the model's default, this one counts.
+# llama.cpp sets `enable_thinking` whether a request does or not. If that is not the model's default, this one counts.
 THINKING_SWITCH = "force_thinking"
 DATE_FORMAT = "%d %b %Y"
 # Ollama takes a template within 100 edits of one that it knows for that one, and loses a default system message.

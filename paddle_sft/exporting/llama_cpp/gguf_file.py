@@ -3,13 +3,12 @@
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType
 
-from paddle_sft.config.export_keys import GgufType
 from paddle_sft.exporting.llama_cpp.architectures import architecture_name, describe_model
 from paddle_sft.models.spec import ModelSpec
 
@@ -18,10 +17,6 @@ MODELFILE = "Modelfile"
 
 def gguf_name(gguf_type: str) -> str:
     return f"model-{gguf_type}.gguf"
-
-
-# What an earlier export may have left.
-GGUF_FILES = (*map(gguf_name, get_args(GgufType)), MODELFILE)
 
 
 class Stored(NamedTuple):

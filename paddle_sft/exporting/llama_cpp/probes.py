@@ -4,9 +4,11 @@ from paddle_sft.data.chat.conversation import Call, Conversation, Message
 from paddle_sft.files import Json
 
 TEXTS = {
-    "English": "I'LL ask Dr. O'Neil: isn't the 1234567th ferry (№ 42) due at 09:15?  It's \"late\" ... café, naïve, $3.50!",
+    "English": "I'LL ask Dr. O'Neil: isn't the 1234567th ferry (№ 42) due at 09:15?  "
+    'It\'s "late" ... café, naïve, $3.50!',
     "Chinese": "请把2024年的潮汐表翻译成英文。港口在哪里\uff1f谢谢\uff01 こんにちは、안녕하세요 🦙🌊",
-    "code": "def highTide(xs, n=1000):\n    if not xs:\n\t\treturn {'a/b': [-1.5e10]}  # TODO\n\n\n        print(f\"{n:>8}\");\r\nend",
+    "code": "def highTide(xs, n=1000):\n    if not xs:\n\t\treturn {'a/b': [-1.5e10]}  # TODO\n\n\n"
+    '        print(f"{n:>8}");\r\nend',
 }
 _PLACE: Json = {"type": "string", "description": "The harbour's name, such as 青岛"}
 _PARAMETERS: Json = {

@@ -31,7 +31,7 @@ _MOST_LAYERS = _MOST_EXPERTS = 512
 def traits_of(spec: ModelSpec) -> Traits:
     if spec.notes or not spec.is_causal:
         field = next(iter(spec.notes), "objective")
-        raise InputError(f"{field}: llama.cpp cannot sample from such a diffusion model; {_ADVICE}")
+        raise InputError(f"{field}: llama.cpp cannot sample from such a diffusion model; use `paddle-sft generate`")
     prefix, kind = "" if spec.layout.wrapper is None else "text_config.", spec.source["model_type"]
     if kind not in CANDIDATES:
         raise InputError(f"{prefix}model_type: llama.cpp does not have {kind}; {_ADVICE}")

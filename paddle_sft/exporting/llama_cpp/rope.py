@@ -40,7 +40,7 @@ def rope_tensors(rotary: RotarySpec, traits: Traits) -> dict[str, np.ndarray]:
 
 def _divisors(rotary: RotarySpec) -> np.ndarray:
     pairs = np.arange(rotary.head_dim // 2)
-    kept = np.zeros(len(pairs))
+    kept: np.ndarray = np.zeros(len(pairs))
     if rotary.rope_type == "llama3":
         turns = rotary.original_max_position_embeddings / (2 * np.pi * rotary.theta ** (pairs / len(pairs)))
         low, high = rotary.low_freq_factor, rotary.high_freq_factor

@@ -23,6 +23,8 @@ from paddle_sft.errors import RunError
 # Its input ends when we do, even if we are killed.
 _WATCHDOG = "import os, sys; sys.stdin.read(); os.kill(int(sys.argv[1]), 9)"
 _MOST_SECONDS_TO_LOAD = 1800
+# The server's context is so much longer than the longest row.
+SPARE_TOKENS = 32
 
 
 class ServerRefusal(RunError):
@@ -94,7 +96,7 @@ def serving(program: Path, model: Path, longest: int, *flags: str) -> Iterator[L
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port, key = probe.getsockname()[1], secrets.token_hex(16)
-    sizes = [part for flag in ("-c", "-b", "-ub") for part in (flag, str(longest + 32))]
+    sizes = [part for flag in ("-c", "-b", "-ub") for part in (flag, str(longest + SPARE_TOKENS))]
     command = [str(program), "-m", str(model), "--host", "127.0.0.1", "--port", str(port), "-np", "1", *sizes]
     command += ["--embeddings", "--pooling", "none", "--jinja", "--no-warmup", "--no-webui", "--cache-ram", "0", *flags]
     # Such variables could give it another model, template or address. Any user can read a command line.

@@ -92,10 +92,12 @@ def plan_gguf(source: ModelSource, gguf_type: str | None, skip_list_names: Seque
     linears = {linear.name for linear in linears_and_float_layers(architecture)[0]}
     # The file has the values of these in other places of their rows, so they are rounded as they are written.
     moved = {layer for tensor in tensors if not tensor.keeps_rows for layer in _layers_of(tensor)}
-    types, layers = {}, {}
+    types: dict[str, BlockType] = {}
+    layers: dict[str, BlockType] = {}
     for tensor in (tensor for tensor in tensors if not tensor.is_float32):
         names, is_table = _layers_of(tensor), tensor.sources[0] in TABLES
-        if not (is_table or names[0] in (held or linears)) or any(e in n for e in skip_list_names for n in names):
+        aliases = [*names, HEAD] if tensor.sources[0] == EMBEDDING and architecture.tied_embeddings else names
+        if not (is_table or names[0] in (held or linears)) or any(e in n for e in skip_list_names for n in aliases):
             continue
         is_direct = not is_table and moved.isdisjoint(names) and len({held.get(name) for name in names}) == 1
         kind = (

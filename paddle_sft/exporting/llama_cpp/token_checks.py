@@ -1,7 +1,6 @@
 """Whether a GGUF file gives the model the tokens that we give it, and ends its answers where we do."""
 
 import json
-import os
 import re
 import unicodedata
 from collections import Counter
@@ -9,7 +8,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from paddle_sft.config.settings import SFTConfig
 from paddle_sft.data.chat.conversation import Conversation, Message
@@ -23,7 +22,7 @@ from paddle_sft.exporting.llama_cpp.chat_template import THINKING_SWITCH, keeps_
 from paddle_sft.exporting.llama_cpp.file_tokenizer import FileTokenizer
 from paddle_sft.exporting.llama_cpp.server import LlamaServer, ServerRefusal
 from paddle_sft.exporting.llama_cpp.vocabulary import definition_of, strips_like_phi3
-from paddle_sft.files import JsonObject
+from paddle_sft.files import Json, JsonObject
 
 _SHOWN_TOKENS, _SHOWN_CHARACTERS = 4, 30
 
@@ -118,12 +117,22 @@ class _Comparison:
 
     def _chat_problems(self, chats: Sequence[Conversation]) -> list[str]:
         asked = {name: chat for name, chat in probes.CHATS.items() if self._is_written(chat)}
-        left_out = Counter[str]()
+        left_out, rewritten = Counter[str](), 0
+        if not asked:
+            self._notes.append("the template writes none of the built-in chats, so only your own are compared")
         for number, chat in enumerate(map(_unanswered, chats), 1):
             if reason := self._why_not_comparable(chat):
                 left_out[reason] += 1
-            else:
-                asked[f"your conversation {number}"] = chat
+                continue
+            plain = _as_llama_cpp_keeps_it(chat)
+            if (chat.tools or plain != chat) and self._chat_problem(chat):
+                chat, rewritten = plain, rewritten + 1
+            asked[f"your conversation {number}"] = chat
+        if rewritten:
+            self._notes.append(
+                f"in {rewritten} of your conversations, llama.cpp rewrites the tools or the calls: it keeps only a "
+                "tool's name, description and parameters, in that order, and 6 digits of a fraction"
+            )
         self._notes += [f"{count} of your conversations are not compared: {why}" for why, count in left_out.items()]
         return [f"{name}: {problem}" for name, chat in asked.items() if (problem := self._chat_problem(chat))]
 
@@ -164,7 +173,7 @@ class _Comparison:
         text, theirs = (one.removeprefix(self._tokenizer.bos_token or "") for one in (text, theirs))
         if text == theirs:
             return difference
-        at = len(os.path.commonprefix([text, theirs]))
+        at = _first_difference(text, theirs)
         before, after = slice(max(0, at - _SHOWN_CHARACTERS), at), slice(at, at + _SHOWN_CHARACTERS)
         return f"after {text[before]!r}, the file's template writes {theirs[after]!r} and ours {text[after]!r}"
 
@@ -184,9 +193,7 @@ class _Comparison:
         ours, theirs = self._tokenizer.encode_chat(our_text)[0].tolist(), self._engine.tokenize(their_text)
         if ours == theirs:
             return None
-        at = next(
-            (i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), min(len(ours), len(theirs))
-        )
+        at = _first_difference(ours, theirs)
         shown = [self._names(ids[at : at + _SHOWN_TOKENS]) or "nothing" for ids in (theirs, ours)]
         return f"from token {at}, the file gives {shown[0]} and we give {shown[1]}"
 
@@ -208,11 +215,32 @@ class _Comparison:
         return ", ".join(f"{self._tokenizer.convert_ids_to_tokens(number)!r} ({number})" for number in ids)
 
 
+def _first_difference(ours: Sequence[object], theirs: Sequence[object]) -> int:
+    places = (place for place, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b)
+    return next(places, min(len(ours), len(theirs)))
+
+
 def _unanswered(chat: Conversation) -> Conversation:
     messages = [replace(message, trained=False) for message in chat.messages]
     while messages and messages[-1].role == "assistant":
         messages.pop()
     return chat.with_messages(messages)
+
+
+def _as_llama_cpp_keeps_it(chat: Conversation) -> Conversation:
+    def whole(value: Json) -> Any:
+        return json.loads(json.dumps(value), parse_float=lambda text: round(float(text)))
+
+    fields = {"name": "", "description": "", "parameters": {}}
+    tools: list[Json] = [
+        {"type": "function", "function": {name: tool["function"].get(name, unset) for name, unset in fields.items()}}
+        for tool in whole(chat.tools or [])
+    ]
+    messages = [
+        replace(message, calls=tuple(replace(call, arguments=whole(call.arguments)) for call in message.calls))
+        for message in chat.messages
+    ]
+    return Conversation(messages, tools or chat.tools, chat.variables)
 
 
 def _stripped_space(added: list[JsonObject]) -> re.Pattern[str]:
