@@ -1,6 +1,7 @@
 """A GGUF file's tokens, prompts and stop tokens: in llama.cpp, and as they are read back without it."""
 
 import json
+import re
 
 import gguf
 import pytest
@@ -15,6 +16,7 @@ from paddle_sft.exporting.llama_cpp.modelfile import modelfile
 from paddle_sft.exporting.llama_cpp.server import serving
 from paddle_sft.exporting.llama_cpp.token_checks import check_tokens_in_file, check_tokens_in_server
 from paddle_sft.exporting.llama_cpp.vocabulary import add_vocabulary, check_vocabulary
+from tests.data.test_real_templates import TAG
 from tests.support import chats, toys
 from tests.support.gguf_files import QUICK, write_f32
 from tests.support.vocabularies import KINDS, ROWS, WITH_BOS, split_by, write_byte_level, write_sentencepiece
@@ -69,7 +71,24 @@ def test_each_kind_of_tokenizer_gives_our_tokens(kind, check, tmp_path):
 def test_a_template_with_all_its_mends_gives_our_prompts(name, check, tmp_path):
     settings = SFTConfig(system='Say "hi" {{ to }} 100% #}\n你好')
     tokenizer = Tokenizer(chats.write_bpe(tmp_path, getattr(chats, name))).configured(settings).trained_on(None)
-    assert check(tokenizer, chats.ROWS.values())[:4] == (True, True, 10 + len(chats.ROWS), [])
+    found = check(tokenizer, chats.ROWS.values())
+    assert found[:4] == (True, True, 10 + len(chats.ROWS), []), "\n".join(found.problems)
+
+
+def test_published_templates_give_our_prompts_in_llama_cpp(real_data, llama_server, model, tmp_path):
+    rows, differing = [chats.ROWS[kind] for kind in ("plain", "tool", "last call", "reasoning")], set()
+    for file in sorted((real_data / "chat_templates").glob("*.jinja")):
+        # These write no chat without tools.
+        if file.stem in ("command-r-plus-tool", "hermes3-tool"):
+            continue
+        folder = chats.write_tagged_bpe(tmp_path / file.stem, set(re.findall(TAG, source := file.read_text())))
+        tokenizer = Tokenizer(folder).configured(SFTConfig(chat_template=source))
+        tokenizer = tokenizer.trained_on([notice for row in rows for notice in chats.encoded(row, tokenizer)[2]])
+        with serving(llama_server, write_f32(model, tmp_path / "model.gguf", tokenizer), 16, *QUICK) as server:
+            if not check_tokens_in_server(server, tokenizer, (), conversations(*rows)).prompt_tokens_match:
+                differing.add(file.stem)
+    # It uses the filter `min`, which not every llama.cpp has.
+    assert differing <= {"minicpm5"}
 
 
 def test_what_llama_cpp_sets_by_itself_does_not_change_the_prompt(check, tmp_path):

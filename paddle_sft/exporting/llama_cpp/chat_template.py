@@ -27,6 +27,11 @@ _COPYING = (
     + "".join(f"{{%- if '{n}' in source -%}}{{%- set target.{n} = source.{n} -%}}{{%- endif -%}}\n" for n in _FIELDS)
     + "{%- endmacro -%}\n"
 )
+# llama.cpp's `select` needs a test.
+_JOINING = (
+    r"[last.content, m.content] | select | join('\n')",
+    r"(last.content or '') + ('\n' if last.content and m.content else '') + (m.content or '')",
+)
 _CHANGED_COPY = re.compile(r"^ *\{%- set ([\w.]+) = dict\((?:dict\((\w+), \*\*(\w+)\)|([\w.]+)), (.*)\) -%\}$", re.M)
 
 
@@ -67,7 +72,7 @@ def _portable(source: str) -> str:
     if own == source:
         return source
     mends, start, rest = source.partition("{#- The template itself: #}")
-    mends, count = _CHANGED_COPY.subn(_copied, mends)
+    mends, count = _CHANGED_COPY.subn(_copied, mends.replace(*_JOINING))
     return _COPYING * bool(count) + mends + start + rest
 
 

@@ -125,7 +125,7 @@ class _Comparison:
                 left_out[reason] += 1
                 continue
             plain = _as_llama_cpp_keeps_it(chat)
-            if (chat.tools or plain != chat) and self._chat_problem(chat):
+            if repr(plain) != repr(chat) and self._chat_problem(chat):
                 chat, rewritten = plain, rewritten + 1
             asked[f"your conversation {number}"] = chat
         if rewritten:
@@ -134,6 +134,7 @@ class _Comparison:
                 "tool's name, description and parameters, in that order, and 6 digits of a fraction"
             )
         self._notes += [f"{count} of your conversations are not compared: {why}" for why, count in left_out.items()]
+        self._count = len(asked) + len(probes.TEXTS)
         return [f"{name}: {problem}" for name, chat in asked.items() if (problem := self._chat_problem(chat))]
 
     def _is_written(self, chat: Conversation) -> bool:
@@ -166,7 +167,6 @@ class _Comparison:
         try:
             theirs = self._engine.prompt(chat)
         except (InputError, ServerRefusal) as error:
-            self._count += 1
             return f"the file's template fails ({error})"
         if not (difference := self._difference(text, theirs)):
             return None
@@ -189,7 +189,6 @@ class _Comparison:
         return []
 
     def _difference(self, our_text: str, their_text: str) -> str | None:
-        self._count += 1
         ours, theirs = self._tokenizer.encode_chat(our_text)[0].tolist(), self._engine.tokenize(their_text)
         if ours == theirs:
             return None
