@@ -59,7 +59,7 @@ class QuantizationKeys(Keys):
         None, "aim GPTQ at the float model's outputs, then refit the scales; unset: only in the automatic recipes"
     )
     tune_scales: bool | None = key(
-        None, "train the scales on the KL to the float model; unset: only in the automatic recipe of a 4-bit GGUF file"
+        None, "train the scales on the KL to the float model; it needs more rows than the other methods saw"
     )
     tune_step: int | None = key(None, _STEPS.format("tune_scales"), gt=0)
     tune_epochs: int = key(1, "passes of tune_scales over its batches", gt=0)

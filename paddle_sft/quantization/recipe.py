@@ -60,14 +60,12 @@ class Recipe:
         return [*methods, "tune_scales"] if self.tuning else methods
 
 
-def recipe_of(keys: QuantizationKeys, may_tune: bool = False) -> Recipe:
-    """With `may_tune`, the automatic recipe has `tune_scales`."""
+def recipe_of(keys: QuantizationKeys) -> Recipe:
     has_activations = keys.chosen_quant_type == "a8w8"
     is_automatic = all(getattr(keys, name) is None for name in METHOD_KEYS)
     smooths = has_activations if is_automatic else bool(keys.smooth)
     uses_gptq = is_automatic or bool(keys.do_gptq)
-    tunes = may_tune and is_automatic if keys.tune_scales is None else keys.tune_scales
-    _refuse_idle_keys(keys, smooths, uses_gptq, tunes)
+    _refuse_idle_keys(keys, smooths, uses_gptq)
     given = [keys.smooth_step, keys.awq_step, keys.autoclip_step, keys.gptq_step]
     steps = keys.ptq_step or max(filter(None, given), default=_DEFAULT_STEPS)
     gptq = (keys.gptq_step or steps) * uses_gptq
@@ -86,11 +84,11 @@ def recipe_of(keys: QuantizationKeys, may_tune: bool = False) -> Recipe:
         scales_all_linears=keys.smooth_all_linears is not False,
         piecewise=piecewise if keys.smooth_piecewise_search else None,
         act_quant_method=keys.act_quant_method,
-        tuning=Tuning(keys.tune_step or steps, keys.tune_epochs, keys.tune_learning_rate) if tunes else None,
+        tuning=Tuning(keys.tune_step or steps, keys.tune_epochs, keys.tune_learning_rate) if keys.tune_scales else None,
     )
 
 
-def _refuse_idle_keys(keys: QuantizationKeys, smooths: bool, uses_gptq: bool, tunes: bool) -> None:
+def _refuse_idle_keys(keys: QuantizationKeys, smooths: bool, uses_gptq: bool) -> None:
     needs = {
         "smooth_piecewise_search": ("smooth", smooths),
         "smooth_all_linears": ("smooth or do_awq", smooths or keys.do_awq),
@@ -101,6 +99,6 @@ def _refuse_idle_keys(keys: QuantizationKeys, smooths: bool, uses_gptq: bool, tu
         if getattr(keys, name) and not is_on:
             raise SettingError(name, f"has no effect without {needed}; set that too, or remove the key")
     # An explicit `tune_scales: false` turns off a recipe that has these.
-    for name in ("tune_step", "tune_epochs", "tune_learning_rate") if keys.tune_scales is None and not tunes else ():
+    for name in ("tune_step", "tune_epochs", "tune_learning_rate") if keys.tune_scales is None else ():
         if getattr(keys, name) != QuantizationKeys.model_fields[name].default:
             raise SettingError(name, "has no effect without tune_scales; set that too, or remove the key")

@@ -123,8 +123,7 @@ def _recipe(plan: GgufPlan, source: ModelSource, config: SFTConfig) -> Recipe | 
     """None if nothing is calibrated."""
     is_quantized = source.architecture.quantization or config.merge_base == "quantized"
     if plan.layers and config.dataset_name_or_path and not is_quantized:
-        keys = config.replace(quant_type="weight_only_int4", act_quant_method="dynamic")
-        return recipe_of(keys, may_tune=plan.gguf_type != "q8_0")
+        return recipe_of(config.replace(quant_type="weight_only_int4", act_quant_method="dynamic"))
     for name in (name for name in (*METHOD_KEYS, "gptq_refine", "tune_scales") if getattr(config, name)):
         if is_quantized and not plan.is_float:
             raise SettingError(name, "needs the float model, and this one is already quantized; remove the key")

@@ -103,7 +103,7 @@ def test_calibration_beats_rounding_and_its_integers_are_those_of_the_file(expor
         return calibrate(run, model, *arguments)
 
     monkeypatch.setattr(exporting.ExportRun, "calibrate", kept)
-    result = exported(gguf_type=gguf_type, **data, per_device_train_batch_size=1)
+    result = exported(gguf_type=gguf_type, **data, per_device_train_batch_size=1, tune_scales=True)
     assert result["methods"] == ["do_gptq", "gptq_refine", "tune_scales"]
     assert (result["kl"] < plain["kl"], result["bytes"]) == (True, pytest.approx(plain["bytes"], abs=32))
     assert "without calibration" in str(plain["notes"])
@@ -156,7 +156,7 @@ def test_a_fastdeploy_folder_keeps_the_precision_and_warns_of_other_families(tmp
 
 
 def test_two_ranks_write_the_file_of_one_process(exported, base, data, tmp_path):
-    settings = {"gguf_type": "q4_0", "llama_cpp": False, **data, "ptq_step": 4, "max_tokens_per_pass": 1}
+    settings = {"gguf_type": "q4_0", "llama_cpp": False, **data, "ptq_step": 2, "tune_scales": True, "tune_step": 4}
     job = flags(model_name_or_path=base, **settings, per_device_train_batch_size=2, output_dir=tmp_path / "two/out")
     launch_jobs(2, tmp_path, [[["export", *job]]])
     alone, architecture = exported(**settings, per_device_train_batch_size=4), load_model(base)[0].architecture
