@@ -12,6 +12,7 @@ from tokenizers import AddedToken, normalizers
 from paddle_sft import InputError, SFTConfig
 from paddle_sft.data.chat.formats import parse_row
 from paddle_sft.data.tokenizer import Tokenizer
+from paddle_sft.exporting.llama_cpp.go_template import go_template
 from paddle_sft.exporting.llama_cpp.modelfile import modelfile
 from paddle_sft.exporting.llama_cpp.server import serving
 from paddle_sft.exporting.llama_cpp.token_checks import check_tokens_in_file, check_tokens_in_server
@@ -203,7 +204,9 @@ def test_the_modelfile_has_the_stops_and_the_sampling_and_no_text_of_the_user(tm
     head = ['FROM "./my model.gguf"', 'PARAMETER stop "</s>"', 'PARAMETER stop "<|im_end|>"']
 
     def lines(**settings):
-        return [line for line in modelfile("my model.gguf", tokenizer, {2}, settings).splitlines() if line[0] != "#"]
+        source, template, *rest = modelfile("my model.gguf", tokenizer, {2}, settings).splitlines()
+        assert (template[:14], template.count('"""')) == ('TEMPLATE """{{', 2)
+        return [source, *rest]
 
     assert lines(temperature=0.7) == [*head, "PARAMETER temperature 0", "PARAMETER repeat_penalty 1.0"]
     sampling = ["temperature 0.7", "top_k 50", "top_p 1.0", "min_p 0.0", "repeat_penalty 1.05"]
@@ -211,3 +214,13 @@ def test_the_modelfile_has_the_stops_and_the_sampling_and_no_text_of_the_user(tm
     assert lines(**given) == [*head, *(f"PARAMETER {line}" for line in sampling)]
     with pytest.raises(InputError, match="rename it"):
         modelfile('a"\nFROM other', tokenizer, {2}, {})
+
+
+def test_the_go_template_has_the_text_around_each_turn_but_not_the_bos_that_ollama_adds(tmp_path):
+    tokenizer = Tokenizer(write_sentencepiece(tmp_path / "simple")).configured(SFTConfig(system="Be brief."))
+    user, answer, end = r"<|im_start|>user\n", r"<|im_start|>assistant\n", r"<|im_end|>\n"
+    system = r"<|im_start|>system\n"
+    expected = [system, end + user, f"{system}Be brief.{end}{user}", end + answer, end + answer, end + user]
+    assert re.findall(r'\{\{ "(.*?)" \}\}', go_template(tokenizer)) == expected
+    # Its system message stands in the last turn.
+    assert go_template(Tokenizer(chats.write_bpe(tmp_path / "other", chats.MISTRAL))) is None

@@ -61,6 +61,11 @@ def add_vocabulary(
     _fit_name(writer, strips_like_phi3(vocabulary.added.values()))
 
 
+def added_bos(tokenizer: Tokenizer) -> str:
+    """What an engine puts before each prompt by itself."""
+    return str(tokenizer.bos_token) if _Vocabulary(tokenizer).adds_bos else ""
+
+
 def definition_of(tokenizer: Tokenizer) -> Any:
     """The content of `tokenizer.json`, with every default filled in."""
     return json.loads(tokenizer._backend.to_str())
