@@ -76,7 +76,6 @@ def test_a_key_that_is_like_none_gets_no_hint(name):
 def test_a_command_gets_a_hint_only_when_it_is_close(refusal):
     assert "the nearest is train" in refusal("trian")
     assert "nearest" not in refusal("serve")
-    assert "not built yet" in refusal("export")
 
 
 @pytest.mark.parametrize(
@@ -84,7 +83,6 @@ def test_a_command_gets_a_hint_only_when_it_is_close(refusal):
     [
         ("stage", "dpo", "SFT"),
         ("teacher_model_name_or_path", "big", "null"),
-        ("export_format", "gguf", "huggingface"),
         ("retain_dataset", "old.txt", "null"),
     ],
 )

@@ -236,7 +236,7 @@ def test_the_source_is_never_overwritten(refusal, wide_models, quantization_rows
         ({"shift": True}, "shift: needs biases"),
         ({"do_qat": True}, "do_qat: training through"),
         ({"quant_type": "a8w8c8"}, "KV cache"),
-        ({"quant_type": "a8w8_fp8"}, "fp8 is not built"),
+        ({"quant_type": "a8w8_fp8"}, "one scale for a whole tensor is not built"),
         ({"quant_type": "w4a16", "group_size": 64}, "64 does not divide the 96 inputs"),
         ({"quant_type": "w4a16", "act_quant_method": "avg"}, "leaves activations float"),
         ({"skip_list_names": "nothing"}, "no layer has 'nothing'"),
