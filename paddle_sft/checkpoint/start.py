@@ -17,6 +17,7 @@ from paddle_sft.checkpoint.run_folder import (
 )
 from paddle_sft.config.freeze_keys import FreezeKeys
 from paddle_sft.config.lora_keys import LoraKeys
+from paddle_sft.config.objective_keys import ObjectiveKeys
 from paddle_sft.config.settings import SettingError, SFTConfig
 from paddle_sft.config.training_keys import UpdateKeys
 from paddle_sft.files import JsonObject
@@ -44,7 +45,7 @@ _CHANGES = {
 def training_settings(config: SFTConfig) -> JsonObject:
     """The keys that change what a step does to the weights, apart from those of the model and the data."""
     groups = {*UpdateKeys.model_fields, *LoraKeys.model_fields, *(key for o in OBJECTIVES.values() for key in o.keys)}
-    groups |= FreezeKeys.model_fields.keys()
+    groups |= {*FreezeKeys.model_fields, *ObjectiveKeys.model_fields}
     return config.model_dump(mode="json", include=(groups | _OTHER_KEYS_THAT_MATTER) - _BATCH_KEYS)
 
 

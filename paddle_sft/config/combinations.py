@@ -28,6 +28,11 @@ _REFUSED: list[tuple[str, Callable[[SFTConfig, Degrees], bool], str]] = [
         "set it to 1, and raise per_device_train_batch_size, with recompute if memory is short",
     ),
     (
+        "retain_kl_weight",
+        lambda config, degrees: _fuses(config) and bool(config.retain_kl_weight and config.retain_dataset),
+        "does not work with optim lomo or adalomo, where a step is one pass; use max_forgetting, or optim adamw",
+    ),
+    (
         "max_tokens_per_pass",
         lambda config, degrees: _fuses(config) and config.max_tokens_per_pass is not None,
         "does not work with optim lomo or adalomo, where a step is one pass; "

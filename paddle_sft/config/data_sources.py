@@ -32,6 +32,7 @@ _USUAL_NAMES = {
     **{"history": "history", "system": "system", "tools": "tools", "role_tag": "from role"},
     **{"content_tag": "value content", "user_tag": "human user", "assistant_tag": "gpt assistant"},
     **{"system_tag": "system", "observation_tag": "observation tool", "function_tag": "function_call"},
+    **{"chosen": "chosen chosen_response", "rejected": "rejected rejected_response"},
 }
 
 
@@ -60,7 +61,7 @@ class _Registered(BaseModel, extra="forbid"):
     subset: str | None = None
     split: str | None = None
     formatting: Literal["alpaca", "sharegpt", "openai"] = "alpaca"
-    ranking: Literal[False] = False
+    ranking: bool = False
     columns: dict[str, str | None] = {}
     tags: dict[str, str] = {}
 

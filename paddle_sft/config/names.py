@@ -41,6 +41,8 @@ ALIASES = {
         "new_special_tokens": "additional_special_tokens",
         "output_dir": "export_dir",
         "run_name": "tag",
+        "dpo_beta": "beta pref_beta",
+        "ref_model_name_or_path": "ref_model",
         "tensor_parallel_degree": "tensor_model_parallel_size",
         "pipeline_parallel_degree": "pipeline_model_parallel_size",
         "sharding_parallel_degree": "sharding_degree sharding_parallel_size",
@@ -69,6 +71,8 @@ _HINTS = {
     "half_precision_backend torch_empty_cache_steps",
     "nothing is padded, and packs are always filled by best fit": "pad_to_multiple_of pad_to_max_length padding_free "
     "greedy_zero_padding eval_packing pad_token pad_token_id",
+    "DPO runs its reference beside each pass, and makes logits only for the answers": "precompute_ref_log_probs "
+    "precompute_ref_batch_size model_with_dpo_criterion use_filtered_label_loss use_logits_to_keep force_use_ref_model",
     "evaluation keeps only sums": "eval_accumulation_steps prediction_loss_only batch_eval_metrics "
     "eval_do_concat_batches eval_use_gather_object use_legacy_prediction_loop include_inputs_for_metrics "
     "include_for_metrics",
@@ -108,8 +112,8 @@ _HINTS = {
     "num_prefix_tokens ssa_group_size_ratio aistudio_repo_private aistudio_repo_license expert_max_capacity "
     "expert_min_capacity pdc_download_timeout split_inputs_sequence_dim fuse_sequence_parallel_allreduce "
     "use_bnb_nested_quant bnb_4bit_quant_type bnb_4bit_quant_storage quantization_method quantization_type "
-    "double_quantization overwrite_hub_revision dpo_beta beta pref_beta pref_loss kd_ratio kd_temperature "
-    "retain_kl_weight num_samples_each_epoch ray_scope project tpu_metrics_debug fsdp_min_num_params "
+    "double_quantization overwrite_hub_revision pref_loss "
+    "num_samples_each_epoch ray_scope project tpu_metrics_debug fsdp_min_num_params "
     "fsdp_transformer_layer_cls_to_wrap",
 }
 HINTS = {name: reason for reason, names in _HINTS.items() for name in names.split()}
@@ -158,14 +162,16 @@ _REFUSED: dict[str, dict[str, tuple[object, ...]]] = {
         **dict.fromkeys(["generation_num_beams", "num_beams", "eval_num_beams"], (1,)),
         **dict.fromkeys(["generation_max_length", "generation_config"], ()),
     },
-    "distillation is not built yet; train on the teacher's answers, from `paddle-sft generate`": {
-        "teacher_model_name_or_path": ()
+    "only the plain loss of DPO is built, against a reference that does not change; remove the key": {
+        **dict.fromkeys(["label_smoothing", "dpo_label_smoothing", "pref_ftx", "sft_loss_ratio", "rpo_alpha"], (0.0,)),
+        **dict.fromkeys(["reference_free", "sync_ref_model", "use_weighting", "normalize_logps"], _OFF),
+        **dict.fromkeys(["ld_alpha", "loss_weights", "ref_model_adapters", "ref_model_quantization_bit"], ()),
+        "ref_model_update_steps": (-1,),
+        "f_divergence_type": ("reverse_kl",),
     },
-    "preference tuning is not built yet; train on the chosen answers": {"ref_model_name_or_path": ()},
-    "guarding against forgetting is not built yet; add those rows to the training sets, or to eval_dataset": {
-        "retain_dataset": (),
-        "max_forgetting": (),
-    },
+    "is not supported; a pair is cut by max_length and src_length": dict.fromkeys(
+        ["max_prompt_length", "max_prompt_len", "max_completion_length"], ()
+    ),
     "is not supported; use `paddle-sft quantize` with quant_type, or `export` with gguf_type": dict.fromkeys(
         ["export_quantization_bit", "export_quantization_dataset"], ()
     ),
@@ -230,7 +236,6 @@ _REFUSED: dict[str, dict[str, tuple[object, ...]]] = {
         **dict.fromkeys(["task_name", "label_names"], ()),
         "past_index": (-1,),
     },
-    "only sft is built so far; for plain text, remove the key": {"stage": ("sft",)},
     "only supervised tuning with the cross-entropy is supported": {
         "loss_type": ("nll",),
         "label_smoothing_factor": (0.0,),

@@ -18,6 +18,7 @@ from paddle_sft.config.freeze_keys import FreezeKeys
 from paddle_sft.config.keys import Clash
 from paddle_sft.config.lora_keys import LoraKeys
 from paddle_sft.config.model_keys import ModelKeys, ParallelKeys, PrecisionKeys
+from paddle_sft.config.objective_keys import DistillationKeys, ObjectiveKeys, PreferenceKeys, RetentionKeys
 from paddle_sft.config.problems import SettingError, refuse, shown, wording
 from paddle_sft.config.quantization_keys import QuantizationKeys
 from paddle_sft.config.token_keys import LengthKeys, MaskKeys, RowKeys, TemplateKeys, TokenKeys
@@ -32,7 +33,7 @@ SECTIONS = (
     *(ModelKeys, PrecisionKeys, DataKeys, RowKeys, TemplateKeys, MaskKeys, LengthKeys, OrderKeys, SeedKeys),
     *(BatchKeys, RuleKeys, ScheduleKeys, FreezeKeys, LoraKeys, RunKeys, ParallelKeys),
     *(EvaluationKeys, SamplingKeys, TaskKeys, PerplexityKeys, QuantizationKeys, ExportKeys, UploadKeys),
-    DiffusionKeys,
+    *(RetentionKeys, DistillationKeys, PreferenceKeys, DiffusionKeys),
 )
 # Their defaults follow other keys, so a copy works them out again.
 _DERIVED = ("learning_rate", "model_name_or_path")
@@ -47,6 +48,7 @@ class _Origin:
 
 class SFTConfig(
     DiffusionKeys,
+    ObjectiveKeys,
     UploadKeys,
     ExportKeys,
     QuantizationKeys,
@@ -109,6 +111,11 @@ class SFTConfig(
         refuse(draft.problems)
         draft.log()
         return copy
+
+    def for_plain_scoring(self) -> "SFTConfig":
+        """Without the keys of distillation, DPO and retention, so that a loss is the rows' own cross-entropy."""
+        given = self.model_fields_set & ObjectiveKeys.model_fields.keys()
+        return self.replace(**{name: ObjectiveKeys.model_fields[name].default for name in given}) if given else self
 
     @property
     def source_file(self) -> Path | None:

@@ -38,6 +38,7 @@ class RowKeys(Keys):
     response_field: str | list[str] | None = key(
         None, "the answer's field, a format, or a list of fields for a JSON object; goes with prompt_field"
     )
+    rejected_field: str | None = key(None, "for DPO, the rejected answer's field; response_field is the chosen one's")
     weight_field: str | None = key(None, "the field that multiplies a row's token losses and token count")
     text_field: str | None = key(None, "train on this field as plain text")
     encoding: str | None = key(None, "the encoding of text files that are not UTF-8 or UTF-16, such as gbk or cp1252")
@@ -59,6 +60,8 @@ class RowKeys(Keys):
             raise Clash(
                 "prompt_field" if self.prompt_field else "response_field", "set prompt_field and response_field"
             )
+        if self.rejected_field and not self.prompt_field:
+            raise Clash("rejected_field", "needs prompt_field, and response_field for the chosen answer; set them too")
         if self.text_field and self.prompt_field:
             raise Clash("text_field", "cannot be set together with prompt_field; keep one")
         return self

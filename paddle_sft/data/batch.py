@@ -64,7 +64,7 @@ class Batch:
 
 def filler_batch() -> Batch:
     """For a rank with nothing to do while the others work: it must still run, and counts for nothing."""
-    return Batch(np.zeros(2, np.int64), (2,), np.zeros(1, np.int64), np.zeros(1, np.int64), ("",))
+    return Batch(np.zeros(2, np.int64), (2,), np.zeros(1, np.int64), np.zeros(1, np.int64), ("",), tails=(0,))
 
 
 def slice_by_tokens(examples: Sequence[Example], max_tokens: int) -> list[list[int]]:

@@ -10,7 +10,7 @@ import xxhash
 from paddle_sft.config.token_keys import TokenKeys
 from paddle_sft.data.chat import masks, muting, overlong
 from paddle_sft.data.chat.conversation import Content, Conversation, Tokens
-from paddle_sft.data.chat.formats import ParsedRow, read_row
+from paddle_sft.data.chat.formats import PAIR_NOTICE, ParsedRow, read_row
 from paddle_sft.data.chat.marks import without
 from paddle_sft.data.examples import Example
 from paddle_sft.data.notices import RowNotices
@@ -73,7 +73,7 @@ class EncodedRow(NamedTuple):
     notices: list[str]
 
 
-EncodeRow = Callable[[Row], EncodedRow]
+EncodeRow = Callable[[Row | ParsedRow], EncodedRow]
 # An objective's `examples`, with the objective's own settings already given.
 MakeExamples = Callable[[Row, EncodeRow, Tokenizer], list[Example]]
 
@@ -96,7 +96,9 @@ class RowEncoder:
     It keeps no setting beside `TokenKeys`, by which the token cache is keyed. It is pickled for the workers.
     """
 
-    def __init__(self, tokenizer: Tokenizer, config: TokenKeys, make_examples: MakeExamples) -> None:
+    def __init__(self, tokenizer: Tokenizer, config: TokenKeys, make_examples: MakeExamples, trains: bool) -> None:
+        """To score a model, a preference pair may stand for its chosen answer. To train on that is likely a slip."""
+        self._trains = trains
         self._tokenizer, self._config, self._make_examples = tokenizer, config.only(TokenKeys), make_examples
         self._trains_prompts = config.apply_src_loss and not config.apply_partial_tgt_loss
         self._bos, self._vocabulary = tokenizer.encode(tokenizer.text_prefix), len(tokenizer)
@@ -110,7 +112,7 @@ class RowEncoder:
     def _add(self, outcome: Outcome, row: Row, origin: Example) -> None:
         config, parts = self._config, list[EncodedRow]()
 
-        def encode(part: Row) -> EncodedRow:
+        def encode(part: Row | ParsedRow) -> EncodedRow:
             parts.append(self._encode_row(part, origin))
             return parts[-1]
 
@@ -135,7 +137,7 @@ class RowEncoder:
         if notices := [notice for part in parts for notice in part.notices]:
             outcome.notices.append(RowNotices(row.file, row.line, list(dict.fromkeys(notices))))
 
-    def _encode_row(self, row: Row, origin: Example) -> EncodedRow:
+    def _encode_row(self, row: Row | ParsedRow, origin: Example) -> EncodedRow:
         parsed = self._parse(row)
         origin = origin if parsed.weight == 1 else replace(origin, weight=parsed.weight)
         contents, notices = self._exchanges(parsed.content)
@@ -160,13 +162,20 @@ class RowEncoder:
             notices = [_LEFT_OUT_NOTICE] * any((m.role, m.content) not in kept for m in chosen.messages)
         return parts, notices
 
-    def _parse(self, row: Row) -> ParsedRow:
-        parsed = read_row(row, self._config)
+    def _parse(self, row: Row | ParsedRow) -> ParsedRow:
+        parsed = row if isinstance(row, ParsedRow) else read_row(row, self._config)
+        if self._trains and PAIR_NOTICE in parsed.notices:
+            raise InputError(
+                "the row is a preference pair; set stage to dpo, "
+                "or train on its chosen answer with prompt_field and response_field"
+            )
         if isinstance(chat := parsed.content, Conversation) and not chat.answer_indices():
             if any(message.muted for message in chat.messages):
                 raise InputError(
                     "the row has no answer that is not marked as context; remove such rows or set skip_bad_rows"
                 )
+            if isinstance(row, ParsedRow):
+                raise InputError("the pair lacks one of its answers; add it, or remove the row")
             raise InputError(
                 f"the row has no answer to train on or score (its fields: {', '.join(map(str, row))}); "
                 "add one, or name its fields with prompt_field and response_field"

@@ -12,6 +12,8 @@ _CANDIDATES = 128
 
 def pack_tightly(lengths: Sequence[int], capacity: int) -> list[list[int]]:
     """Best fit leaves gaps where no example is short. Then filling one pack at a time may need fewer."""
+    # A pair may be longer than a pack, which it then has to itself.
+    lengths = [min(length, capacity) for length in lengths]
     packs = pack_best_fit(lengths, capacity)
     if len(packs) - 1 < _GOOD_ENOUGH * sum(lengths) / capacity:
         return packs

@@ -91,7 +91,7 @@ class PackedDataset:
             "packs": len(self),
             "mean_example_length": tokens / len(self.packs.members),
             "mean_pack_length": tokens / len(self),
-            "packing_efficiency": tokens / (len(self) * self.config.max_length),
+            "packing_efficiency": tokens / int(self.pack_lengths().clip(min=self.config.max_length).sum()),
             **{f"{fate}_rows": self.examples.count_of(fate) for fate in FATES},
         }
 

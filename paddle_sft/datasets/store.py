@@ -94,8 +94,9 @@ def row_encoder(tokenizer: Tokenizer, config: SFTConfig) -> tuple[RowEncoder, Js
     """The encoder of these settings, and its part of the cache's key: exactly what the encoder has been handed."""
     objective = objective_of(config)
     token_keys, example_keys = config.only(TokenKeys), config.only(objective.example_keys)
-    encoder = RowEncoder(tokenizer, token_keys, partial(objective.examples, config=example_keys))
-    return encoder, [tokenizer.identity(), token_keys.model_dump(), objective.name, example_keys.model_dump()]
+    encoder = RowEncoder(tokenizer, token_keys, partial(objective.examples, config=example_keys), config.do_train)
+    keys = [token_keys.model_dump(), example_keys.model_dump(), config.do_train]
+    return encoder, [tokenizer.identity(), objective.examples_of, *keys]
 
 
 def build_store(sets: Mapping[str, Iterable[object]], tokenizer: Tokenizer, config: SFTConfig) -> ExampleStore:

@@ -11,6 +11,7 @@ from paddle_sft.datasets.ordering import epoch_order
 from paddle_sft.datasets.packed import PackedDataset
 from paddle_sft.datasets.store import ExampleStore
 from paddle_sft.files import Json
+from paddle_sft.objectives.registry import objective_of
 
 _LISTED = 20
 _BINS = 10
@@ -24,7 +25,11 @@ def survey(dataset: PackedDataset, show: int) -> dict[str, Any]:
         "max_length": dataset.config.max_length,
         "packing": dataset.config.packing,
         "cache_hit": dataset.cache_hit,
-        "examples": [_shown(dataset, store[index]) for index in order[:show]],
+        "examples": [
+            _shown(dataset, part) | ({"side": side} if side else {})
+            for index in order[:show]
+            for side, part in objective_of(dataset.config).sides(store[index]).items()
+        ],
         "lengths": _lengths(store.records["length"]),
         "first_packs": [store.records["length"][pack].tolist() for pack in dataset.packs[:show]],
         "sets": _sets(dataset),

@@ -42,16 +42,21 @@ class EvaluationBatches:
             yield self.passes(self.units[start : start + self.batch_size])
 
 
-def packed_batches(dataset: PackedDataset, batch_size: int, max_tokens: int, ranks: Group) -> EvaluationBatches:
-    def passes(packs: Sequence[int]) -> list[ForwardPass]:
-        indices = [int(index) for pack in packs for index in dataset.packs[pack]]
+def packed_batches(
+    dataset: PackedDataset, batch_size: int, max_tokens: int, ranks: Group, packs: Sequence[list[int]] | None = None
+) -> EvaluationBatches:
+    """Of the data set's own packs, unless `packs` lists others."""
+    packs = dataset.packs if packs is None else packs
+
+    def passes(numbers: Sequence[int]) -> list[ForwardPass]:
+        indices = [int(index) for number in numbers for index in packs[number]]
         examples = [dataset.examples[index] for index in indices]
         return [
             ForwardPass(Batch.of([examples[member] for member in members]), [indices[member] for member in members])
             for members in slice_by_tokens(examples, max_tokens)
         ]
 
-    return EvaluationBatches(range(len(dataset))[ranks.rank :: ranks.size], batch_size, passes, len(dataset.examples))
+    return EvaluationBatches(range(len(packs))[ranks.rank :: ranks.size], batch_size, passes, len(dataset.examples))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What scoring keeps of each example, and from that a set's loss, perplexity, token accuracy and predictions."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,11 @@ from paddle_sft.parallel.group import Group
 def perplexity(loss: float) -> float:
     """Capped where it would overflow, so that it can always be written as JSON."""
     return math.exp(min(loss, 700.0))
+
+
+def loss_metrics(loss: float, others: Mapping[str, float], with_ppl: bool) -> dict[str, float]:
+    """`others` are the objective's further means. Where the loss has more terms, `ce_loss` gives the perplexity."""
+    return {"loss": loss, **({"ppl": perplexity(others.get("ce_loss", loss))} if with_ppl else {})}
 
 
 @dataclass
@@ -74,10 +79,10 @@ class ExampleScores:
             float((self.weights * one).sum()) for one in (self.losses, self.tokens, self.correct)
         )
         loss, accuracy = losses / tokens, correct / tokens
-        metrics = {"loss": loss, **({"ppl": perplexity(loss)} if with_ppl else {})} if self.has_losses else {}
+        others = {name: total / tokens for name, total in self.metric_sums.items()}
+        metrics = loss_metrics(loss, others, with_ppl) if self.has_losses else {}
         metrics |= {} if math.isnan(accuracy) else {"accuracy": accuracy}
-        metrics |= {name: total / tokens for name, total in self.metric_sums.items()}
-        return {**metrics, "tokens": int(self.tokens.sum())}
+        return {**metrics, **others, "tokens": int(self.tokens.sum())}
 
 
 def padded_table(parts: Iterable[np.ndarray]) -> np.ndarray:

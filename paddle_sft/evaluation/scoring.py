@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import paddle
 
+from paddle_sft.data.batch import filler_batch
 from paddle_sft.data.chat.token_rows import IGNORED_LABEL
 from paddle_sft.errors import InputError
 from paddle_sft.evaluation.batches import EvaluationBatches, ForwardPass
@@ -31,13 +33,24 @@ class Scorer:
         """All ranks call this together, and all get the scores of the whole set."""
         model, scores = self.criterion.model, ExampleScores.empty(batches.example_count)
         self.criterion.begin(occasion)
+        add = partial(_add_by_hook, scorer=self) if self.prediction_step and occasion == "held-out" else self._add
+        fillers = self._missing_passes(batches)
         with model.evaluating():
             for one in (one for passes in self.watch(batches) for one in passes):
-                if self.prediction_step and occasion == "held-out":
-                    _add_by_hook(scores, one, self, keeps_outputs)
-                else:
-                    self._add(scores, one, keeps_outputs)
+                add(scores, one, keeps_outputs=keeps_outputs)
+            for _ in range(fillers):
+                add(ExampleScores.empty(1), ForwardPass(filler_batch(), [0]), keeps_outputs=False)
         return scores.over_ranks(model.topology.data)
+
+    def _missing_passes(self, batches: EvaluationBatches) -> int:
+        """Under stage 3, a shard that is done joins the others' passes. It could not tell which of two models runs."""
+        topology = self.criterion.model.topology
+        if not (self.criterion.has_reference and topology.degrees.sharding_stage == 3):
+            return 0
+        if self.reduce_logits:
+            raise InputError("preprocess_logits_for_metrics: does not work with a teacher under stage3; use stage2")
+        own = sum(map(len, batches))
+        return max(topology.shards.gather(own)) - own
 
     def _add(self, scores: ExampleScores, one: ForwardPass, keeps_outputs: bool) -> None:
         output = self.criterion.loss_of(one.batch)(self.criterion.model)

@@ -15,8 +15,13 @@ from paddle_sft.data.readers.kinds import kind_of
 from paddle_sft.reports.model_card import Source
 from paddle_sft.reports.text import is_finite, printable
 
-_DATA_KEYS = ("dataset_name_or_path", "eval_dataset", "test_dataset")
-_PATH_KEYS = ("lora_path", "reward_model_name_or_path", "chat_template", "tools")
+_DATA_KEYS = ("dataset_name_or_path", "eval_dataset", "test_dataset", "retain_dataset")
+_PATH_KEYS = (
+    "lora_path",
+    "chat_template",
+    "tools",
+    *(f"{who}_model_name_or_path" for who in ("reward", "teacher", "ref")),
+)
 # They say where and how a run keeps its files, and nothing about its result.
 _LEFT_OUT = {
     *("model_name_or_path", "output_dir", "overwrite_output_dir", "resume_from_checkpoint", "do_train", "do_eval"),

@@ -109,6 +109,8 @@ def model_source(config: SFTConfig, settle: Literal["always", "for_adapter", "ne
 def check_trainable(config: SFTConfig, architecture: ModelSpec, has_adapter: bool) -> None:
     if config.load_states_in_eval_from_model_path:
         raise SettingError(*_NOT_WHEN_TRAINING)
+    if config.rejected_field and config.stage != "dpo":
+        raise SettingError("rejected_field", "has no effect on training without stage dpo; set that, or remove the key")
     if config.save_format == "paddlenlp":
         if has_adapter:
             raise SettingError(

@@ -10,11 +10,11 @@ import paddle
 from paddle_sft.config.freeze_keys import FreezeKeys
 from paddle_sft.config.hub import downloading_into
 from paddle_sft.config.lora_keys import ADAPTER_KEYS
-from paddle_sft.config.model_keys import ParallelKeys
 from paddle_sft.config.settings import SettingError, SFTConfig, config_from
 from paddle_sft.data.tokenizer import Tokenizer
 from paddle_sft.kernels.selection import log_chosen_operators
 from paddle_sft.loading.description import model_source, trains_base
+from paddle_sft.loading.frozen import blaming_key, can_be_split, frozen_config, frozen_source
 from paddle_sft.loading.model import LanguageModel
 from paddle_sft.loading.precision import use_bfloat16_if_asked
 from paddle_sft.loading.source import ModelSource
@@ -25,7 +25,7 @@ from paddle_sft.models.shapes import parameter_count, weight_shapes
 from paddle_sft.models.storage import Which
 from paddle_sft.objectives.registry import objective_of
 from paddle_sft.parallel.device import can_multiply, compute_dtype, device_kind
-from paddle_sft.parallel.topology import join_ranks
+from paddle_sft.parallel.topology import Topology, join_ranks
 from paddle_sft.peft.freezing import fingerprint_of_choice
 
 logger = logging.getLogger(__name__)
@@ -41,7 +41,6 @@ _LOADING_KEYS: tuple[str, ...] = (
 )
 _LOADING_KEYS += ("lora_modules_to_save", "load_in_4bit", "load_in_8bit", *FreezeKeys.model_fields)
 _BEST = "load_states_in_eval_from_model_path"
-_DEVICE_KEYS = ("device", "bf16", "fp16", "cache_dir", "download_hub")
 _SAME_CONFIG = "takes effect as the model loads; give load_model the same SFTConfig"
 
 
@@ -57,12 +56,11 @@ def load_model(
     """
     config = config_from(config, {**settings, "model_name_or_path": model_name_or_path})
     with downloading_into(config.cache_dir, config.download_hub):
-        return _load(config)
+        source = model_source(config, settle="always")
+        return _load(source, config, join_ranks(config), _kept_as_stored(config)), source.tokenizer
 
 
-def _load(config: SFTConfig) -> tuple[LanguageModel, Tokenizer]:
-    source = model_source(config, settle="always")
-    topology = join_ranks(config)
+def _load(source: ModelSource, config: SFTConfig, topology: Topology, as_stored: Which | None) -> LanguageModel:
     _log_rounding(source)
     if config.do_train and config.train_unseen_tokens and not source.trains_base:
         source = _with_unseen_tokens(source)
@@ -79,7 +77,7 @@ def _load(config: SFTConfig) -> tuple[LanguageModel, Tokenizer]:
         topology,
         source,
         trained_dtype,
-        _kept_as_stored(config),
+        as_stored,
     )
     if not (config.bf16 or config.fp16):
         _recommend_bfloat16(paddle.get_device())
@@ -92,7 +90,7 @@ def _load(config: SFTConfig) -> tuple[LanguageModel, Tokenizer]:
     if model.adapter and config.do_train:
         model.adapter.set_rate_of_b(config.lora_plus_scale)
         logger.info(f"LoRA trains {model.adapter.spec.trained_values(source.architecture):,} values")
-    return model, source.tokenizer
+    return model
 
 
 def _log_rounding(source: ModelSource) -> None:
@@ -133,10 +131,17 @@ def _with_unseen_tokens(source: ModelSource) -> ModelSource:
     return replace(source, adapter=replace(adapter, unseen_tokens=tokens))
 
 
-def load_frozen(name: str, config: SFTConfig) -> LanguageModel:
-    """A second model for an objective, such as a teacher: on the same device and ranks, but never trained."""
-    kept = config.model_dump(include={*ParallelKeys.model_fields, *_DEVICE_KEYS}, exclude_unset=True)
-    model, _ = load_model(name, **kept, do_train=False)
+def load_frozen(key: str, config: SFTConfig, tokenizer: Tokenizer) -> LanguageModel:
+    """The second model that `key` names. On a CPU it keeps the type of its files, which changes no result."""
+    own, topology = frozen_config(key, config), join_ranks(config)
+    with downloading_into(config.cache_dir, config.download_hub):
+        frozen_source(config, tokenizer)
+        with blaming_key(key):
+            source = model_source(own, settle="always")
+            if not can_be_split(source.architecture, topology.degrees):
+                logger.warning("%s: this model cannot be split as the trained one is, so each rank holds it whole", key)
+                topology = Topology()
+            model = _load(source, own, topology, "all" if device_kind() == "cpu" else None)
     for parameter in model.parameters():
         parameter.stop_gradient = True
     return model

@@ -15,7 +15,7 @@ from paddle_sft.models.gemma4_spec import Gemma4LayerSpec
 from paddle_sft.models.layouts import Layout
 from paddle_sft.models.modules.basic import ZEROS, Embedding, add_part
 from paddle_sft.models.modules.gemma4 import Gemma4Layer
-from paddle_sft.models.modules.head import Head
+from paddle_sft.models.modules.head import Head, Targets
 from paddle_sft.models.modules.layer import DecoderLayer, Memo
 from paddle_sft.models.modules.rotary import rotary_angles
 from paddle_sft.models.packed_linear import make_room_for_integers
@@ -33,6 +33,8 @@ class Scores(NamedTuple):
     predictions: paddle.Tensor
     # For a mixture of experts, `[tokens, 2 * experts]`: router probabilities, then choices, averaged over the layers.
     routing: paddle.Tensor | None
+    # `[targets]`: the KL from `SoftTargets`.
+    divergences: paddle.Tensor | None = None
 
 
 class Span(NamedTuple):
@@ -87,7 +89,7 @@ class Decoder(PretrainedModel):
         input_ids: paddle.Tensor,
         layout: Layout,
         outputs_at: paddle.Tensor | None = None,
-        targets: paddle.Tensor | None = None,
+        targets: Targets | None = None,
         span: Span | None = None,
         stops_at_head: bool = False,
     ) -> paddle.Tensor | Scores:
@@ -161,7 +163,7 @@ class Decoder(PretrainedModel):
         hidden: paddle.Tensor,
         routing: paddle.Tensor | None = None,
         outputs_at: paddle.Tensor | None = None,
-        targets: paddle.Tensor | None = None,
+        targets: Targets | None = None,
         stops_at_head: bool = False,
     ) -> paddle.Tensor | Scores:
         hidden = hidden if outputs_at is None else hidden.index_select(outputs_at)
@@ -176,8 +178,8 @@ class Decoder(PretrainedModel):
             return hidden
         if targets is None:
             return self.lm_head(hidden)
-        losses, predictions = self.lm_head(hidden, targets)
-        return Scores(losses, predictions, routing)
+        losses, predictions, *divergences = self.lm_head(hidden, targets)
+        return Scores(losses, predictions, routing, *divergences)
 
     @property
     def activation_dtype(self) -> paddle.dtype:

@@ -14,7 +14,7 @@ from paddle_sft.models.decoder import CarriedTensors, Decoder, Scores, Span
 from paddle_sft.models.layouts import Layout, Segments
 from paddle_sft.models.modules.basic import ZEROS, Linear, RMSNorm, add_tensor
 from paddle_sft.models.modules.experts import MixtureOfExperts
-from paddle_sft.models.modules.head import Columns, Head, pick
+from paddle_sft.models.modules.head import NO_TOKEN, Columns, Head, SoftTargets, Targets, pick
 from paddle_sft.models.packed_linear import layer_in
 from paddle_sft.models.shapes import EMBEDDING, LAYER_EMBEDDING, input_modules, input_tables, output_modules
 from paddle_sft.models.spec import Carried, LinearSpec, ModelSpec, NormSpec, TensorSpec, Weighted
@@ -104,12 +104,12 @@ class ParallelDecoder(Decoder):
         input_ids: paddle.Tensor,
         layout: Layout,
         outputs_at: paddle.Tensor | None = None,
-        targets: paddle.Tensor | None = None,
+        targets: Targets | None = None,
         span: Span | None = None,
         stops_at_head: bool = False,
     ) -> paddle.Tensor | Scores:
         if self.topology.pipeline.size > 1:
-            return self._relay(input_ids, layout, outputs_at, targets)
+            return self._relay(input_ids, layout, outputs_at, targets, stops_at_head)
         if not self._is_sliced:
             return super().forward(input_ids, layout, outputs_at, targets, span, stops_at_head)
         if not paddle.is_grad_enabled():
@@ -128,7 +128,7 @@ class ParallelDecoder(Decoder):
         input_ids: paddle.Tensor,
         layout: Layout,
         outputs_at: paddle.Tensor | None = None,
-        targets: paddle.Tensor | None = None,
+        targets: Targets | None = None,
         span: Span | None = None,
         stops_at_head: bool = False,
     ) -> Any:
@@ -157,23 +157,33 @@ class ParallelDecoder(Decoder):
 
     @paddle.no_grad()
     def _relay(
-        self, input_ids: paddle.Tensor, layout: Layout, outputs_at: paddle.Tensor | None, targets: paddle.Tensor | None
-    ) -> paddle.Tensor | Scores:
-        """A pass through all pipeline stages in turn, for evaluation and generation. Training has a schedule."""
+        self,
+        input_ids: paddle.Tensor,
+        layout: Layout,
+        outputs_at: paddle.Tensor | None,
+        targets: Targets | None,
+        stops_at_head: bool,
+    ) -> paddle.Tensor | Scores | None:
+        """A pass through all pipeline stages in turn, with no gradients. Only the last stage gets the head's input."""
         stage, received = self.topology.pipeline, None
         if not stage.is_first:
             shape = [len(input_ids), sum(self._widths(self._received))]
             received = stage.receive(shape, self.activation_dtype, stage.rank - 1)
-        output = self.run_stage(received, input_ids, layout, outputs_at, targets)
-        if stage.is_last:
-            results = [output] if targets is None else list(output[:2])
-        else:
+        output = self.run_stage(received, input_ids, layout, outputs_at, targets, None, stops_at_head)
+        if not stage.is_last:
             stage.send(output[0] if isinstance(output, tuple) else output, stage.rank + 1)
-            count = len(input_ids if outputs_at is None else outputs_at)
-            results = [paddle.empty([count, self.architecture.vocab_size] if targets is None else [count], "float32")]
-            results += [] if targets is None else [paddle.empty([count], "int64")]
-        results = [stage.broadcast_(result, stage.size - 1) for result in results]
-        return results[0] if targets is None else Scores(results[0], results[1], None)
+        if stops_at_head:
+            return output if stage.is_last else None
+
+        def of_last(value: paddle.Tensor | None, dtype: str, *width: int) -> paddle.Tensor:
+            shape = [len(input_ids if outputs_at is None else outputs_at), *width]
+            return stage.broadcast_(value if stage.is_last else paddle.empty(shape, dtype), stage.size - 1)
+
+        if targets is None:
+            return of_last(output, "float32", self.architecture.vocab_size)
+        own = output if stage.is_last else Scores(None, None, None)
+        divergences = of_last(own.divergences, "float32") if isinstance(targets, SoftTargets) else None
+        return Scores(of_last(own.losses, "float32"), of_last(own.predictions, "int64"), None, divergences)
 
     def neftune_noise(self, positions: np.ndarray) -> paddle.Tensor:
         return self.topology.tensor.broadcast_(super().neftune_noise(positions), 0)
@@ -243,8 +253,8 @@ class VocabParallelHead(Head):
         self.vocabulary, self.keeps_logits_split = vocabulary, True
 
     def forward(
-        self, hidden: paddle.Tensor, targets: paddle.Tensor | None = None
-    ) -> paddle.Tensor | tuple[paddle.Tensor, paddle.Tensor]:
+        self, hidden: paddle.Tensor, targets: Targets | None = None
+    ) -> paddle.Tensor | tuple[paddle.Tensor, ...]:
         output = super().forward(enter_region(hidden, self.vocabulary.group), targets)
         return self.vocabulary.gather(output)[:, : self.vocabulary.size].contiguous() if targets is None else output
 
@@ -278,3 +288,12 @@ class _ParallelColumns(Columns):
 
     def total(self, sums: paddle.Tensor) -> paddle.Tensor:
         return self.group.sum_(sums)
+
+    def divergence(self, own: paddle.Tensor, other: paddle.Tensor) -> paddle.Tensor:
+        """The KL within each share, plus that between the shares' total probabilities, which is all that is sent."""
+        masses = paddle.stack([logits.clip_(min=NO_TOKEN).logsumexp(-1) for logits in (own, other)])
+        own_share, other_share = (masses - paddle.stack(self.group.gather_tensors(masses)).logsumexp(0)).unbind()
+        within = super().divergence(own, other)
+        own_mass, other_mass = own_share.exp().unsqueeze(1), other_share.exp().unsqueeze(1)
+        own.multiply_(own_mass).add_(other.multiply_(own_mass - other_mass))
+        return self.total(other_share.exp() * (within + other_share - own_share))

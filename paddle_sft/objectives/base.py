@@ -15,9 +15,10 @@ from paddle_sft.models.spec import ModelSpec
 if TYPE_CHECKING:
     from paddle_sft.models.parallelize import ParallelDecoder
     from paddle_sft.objectives.criterion import Criterion
+    from paddle_sft.objectives.reference import Reference
 
-# Loads another model by its name, frozen, and split over the ranks as the trained one is.
-LoadFrozen = Callable[[str], "ParallelDecoder"]
+# From a key that names a model to that model, frozen. If the key is unset, it is the model as the run began.
+LoadFrozen = Callable[[str], "Reference"]
 # Is shown the first answer of a batch after each draft.
 Watcher = Callable[[list[int]], None]
 # From a batch of prompts, each one's sample number, and the stop tokens, to each answer's tokens.
@@ -28,6 +29,12 @@ class Objective(ABC, Generic[Group]):
     """The defaults are those of predicting the next token. Only `criterion` and `samplers` may import Paddle."""
 
     name: str
+    # The objective whose examples it has, so that both share the token cache.
+    examples_of = "causal_lm"
+    # What its loss is a mean over, and how many rows with one prompt an example holds.
+    unit, rows_per_example = "tokens", 1
+    # The key that names a second model with the same tokenizer, if it has one.
+    frozen_key: str | None = None
     # Whether its loss is the next token's cross-entropy, so that it has a perplexity and takes a user's own batches.
     predicts_next_token = True
     # Its own keys. Any other objective refuses them.
@@ -68,6 +75,10 @@ class Objective(ABC, Generic[Group]):
     def count(self, example: Example) -> float:
         """A step's summed loss is divided by the sum of this over its examples."""
         return example.weight * int(example.trained.sum())
+
+    def sides(self, example: Example) -> dict[str, Example]:
+        """The rows that an example holds, by name, for `inspect` to show."""
+        return {"": example}
 
     # Losses and answers
 

@@ -45,6 +45,9 @@ class Losses:
 
 
 class Criterion(ABC):
+    # Whether `loss_of` runs a frozen model. Under stage 3, all shards must then make the same passes.
+    has_reference = False
+
     def __init__(self, model: ParallelDecoder) -> None:
         self.model = model
         self.occasion: Occasion | None = None

@@ -8,20 +8,25 @@ from paddle_sft.config.settings import SettingError, SFTConfig
 from paddle_sft.models.spec import ModelSpec
 from paddle_sft.objectives.base import CausalLM, Objective
 from paddle_sft.objectives.diffusion.objective import SimplexDiffusion
+from paddle_sft.objectives.distillation.objective import Distillation
+from paddle_sft.objectives.dpo.objective import DPO
 
-OBJECTIVES: dict[str, Objective] = {objective.name: objective for objective in (CausalLM(), SimplexDiffusion())}
+OBJECTIVES: dict[str, Objective] = {one.name: one for one in (CausalLM(), Distillation(), DPO(), SimplexDiffusion())}
 
 
 def objective_of(config: SFTConfig, architecture: ModelSpec | None = None) -> Objective:
-    """That of which the model has a note, or else the one that the settings name."""
+    """That of which the model has a note, or else the one that the settings ask for."""
     stored = next(iter(architecture.notes), None) if architecture else None
     if stored and config.objective not in (None, stored):
         raise SettingError("objective", f"is {config.objective}, but this is a {stored} model; remove the key")
-    chosen = OBJECTIVES[stored or config.objective or CausalLM.name]
+    name = stored or config.objective or CausalLM.name
+    if name == CausalLM.name:
+        name = DPO.name if config.stage == "dpo" else Distillation.name if config.teacher_model_name_or_path else name
+    chosen = OBJECTIVES[name]
     for other in OBJECTIVES.values() if architecture else ():
-        for name in (name for name in other.keys if name not in chosen.keys):
-            if getattr(config, name) != SFTConfig.model_fields[name].default:
-                raise SettingError(name, f"has no effect on a {chosen.name} model; set objective: {other.name}")
+        for key in (key for key in other.keys if key not in chosen.keys):
+            if getattr(config, key) != SFTConfig.model_fields[key].default:
+                raise SettingError(key, f"has no effect on a {chosen.name} model; set objective: {other.name}")
     return chosen
 
 

@@ -1,7 +1,8 @@
 """LoRA as a transform of a decoder. Hooks add to its layers' outputs, so the layers and their names stay."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -86,6 +87,7 @@ class Adapter:
         self.spec, self.base, self.trains_base, self._model = spec, base, trains_base, model
         self.base_rounding = base_rounding
         self._hooks: list[HookRemoveHelper] = []
+        self._is_off = False
         shapes = linear_shapes(model.architecture)
         self._linears = {name: layer for name, layer in model.named_sublayers() if name in spec.updates}
         for name, linear in self._linears.items():
@@ -101,6 +103,24 @@ class Adapter:
         for linear in self._linears.values():
             linear.lora_B.weight.optimize_attr["learning_rate"] = factor
 
+    def matrices(self, which: str) -> list[paddle.Tensor]:
+        """This rank's `lora_A` or `lora_B`."""
+        return [getattr(linear, which).weight for linear in self._linears.values()]
+
+    @contextmanager
+    def switched_off(self) -> Iterator[None]:
+        """Meanwhile the model computes as its base does, but for the weights that the adapter holds whole."""
+        self._switch(off=True)
+        try:
+            yield
+        finally:
+            self._switch(off=False)
+
+    def _switch(self, off: bool) -> None:
+        self._is_off = off
+        if head := getattr(self._model, "lm_head", None):
+            head.adapter_is_off = off
+
     def _adapt_linear(self, linear: nn.Layer, name: str, shape: LinearSpec) -> None:
         # The matrix on the split side is split too. Ranks exchange only the gradient of the other.
         group, rank = self._model.topology.tensor, self.spec.updates[name].rank
@@ -114,8 +134,23 @@ class Adapter:
         if group.size > 1 and not is_row:
             block = layer_in(self._model, ".".join(name.split(".")[:3]))
             drop = partial(block.dropped, rate=self.spec.dropout, key=zlib.crc32(name.encode()))
-        hook = partial(_add_update, self.spec.scale(name), drop if self.spec.dropout else None)
+        hook = partial(self._add_update, self.spec.scale(name), drop if self.spec.dropout else None)
         self._hooks.append(linear.register_forward_post_hook(hook))
+
+    def _add_update(
+        self,
+        scale: float,
+        drop: Callable[[paddle.Tensor], paddle.Tensor] | None,
+        linear: nn.Layer,
+        inputs: tuple[paddle.Tensor],
+        output: paddle.Tensor,
+    ) -> paddle.Tensor:
+        if self._is_off:
+            return output
+        (hidden,) = inputs
+        if drop and linear.training:
+            hidden = drop(hidden)
+        return output + linear.lora_B(linear.lora_A(hidden) * scale).astype(output.dtype)
 
     def _add_token_rows(self) -> None:
         model, tokens = self._model, self.spec.token_rows
@@ -132,7 +167,8 @@ class Adapter:
     def _after_embedding(
         self, embedding: nn.Layer, inputs: tuple[paddle.Tensor], hidden: paddle.Tensor
     ) -> paddle.Tensor:
-        return embedding.token_adapter(hidden, inputs[0]) if EMBEDDING in self.spec.token_rows else hidden
+        has_rows = EMBEDDING in self.spec.token_rows and not self._is_off
+        return embedding.token_adapter(hidden, inputs[0]) if has_rows else hidden
 
     def adopt_unfrozen(self) -> None:
         """Weights that a user has unfrozen beside the adapter become part of it, as peft's `modules_to_save`."""
@@ -250,16 +286,3 @@ def merge_lora(model: nn.Layer) -> None:
     if model.adapter is not None:
         model.adapter.merge()
         model.adapter = None
-
-
-def _add_update(
-    scale: float,
-    drop: Callable[[paddle.Tensor], paddle.Tensor] | None,
-    linear: nn.Layer,
-    inputs: tuple[paddle.Tensor],
-    output: paddle.Tensor,
-) -> paddle.Tensor:
-    (hidden,) = inputs
-    if drop and linear.training:
-        hidden = drop(hidden)
-    return output + linear.lora_B(linear.lora_A(hidden) * scale).astype(output.dtype)

@@ -24,7 +24,8 @@ def _example(example: JsonObject, colour: bool) -> str:
     styles = (f"{_DIM}{{}}{_PLAIN}", f"{_GREEN}{{}}{_PLAIN}") if colour else ("{}", "⟦{}⟧")
     body = "".join(styles[index % 2].format(piece) for index, piece in enumerate(pieces) if piece)
     counts = f"{example['tokens']:,} tokens, {example['trained_tokens']:,} {styles[1].format('trained')}"
-    return f"--- {_printable(example['file'])}:{example['line']}: {counts}\n{body}"
+    side = f", {example['side']}" if "side" in example else ""
+    return f"--- {_printable(example['file'])}:{example['line']}{side}: {counts}\n{body}"
 
 
 def _totals(result: JsonObject) -> Iterator[str]:

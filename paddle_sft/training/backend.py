@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from paddle_sft.checkpoint.run_folder import VERDICTS, check_writable, output_fo
 from paddle_sft.checkpoint.start import Choice, with_date_of_run
 from paddle_sft.config.settings import SettingError, SFTConfig
 from paddle_sft.data.tokenizer import Tokenizer
+from paddle_sft.datasets.retained import retained_set
 from paddle_sft.errors import InputError
 from paddle_sft.evaluation.batches import Collator
 from paddle_sft.evaluation.evaluator import Predictions
@@ -30,7 +30,9 @@ from paddle_sft.loading.model import LanguageModel
 from paddle_sft.loading.precision import use_bfloat16_if_asked
 from paddle_sft.models.storage import widen_trained
 from paddle_sft.objectives.inputs import Inputs
+from paddle_sft.objectives.reference import Reference
 from paddle_sft.objectives.registry import objective_of
+from paddle_sft.objectives.starting_model import StartingModel
 from paddle_sft.optim.adamw import OPTIMIZERS
 from paddle_sft.optim.lomo import FusedUpdate
 from paddle_sft.optim.schedules import create_schedule
@@ -45,13 +47,14 @@ from paddle_sft.training.arguments import config_of, training_arguments
 from paddle_sft.training.best import KeepBest
 from paddle_sft.training.callbacks import Progress
 from paddle_sft.training.checkpointer import write_model_files
-from paddle_sft.training.datasets import Rows, TrainingData, collators_of
+from paddle_sft.training.datasets import Rows, TrainingData, collators_of, shared_with_ranks
 from paddle_sft.training.evaluating import Evaluation
 from paddle_sft.training.metrics_file import MetricsFile
 from paddle_sft.training.optimizers import create_update
 from paddle_sft.training.out_of_memory import explaining_lack_of_memory
 from paddle_sft.training.pass_loss import PassLoss, Prediction
 from paddle_sft.training.results import write_report
+from paddle_sft.training.retention import Retention
 from paddle_sft.training.run import Run
 from paddle_sft.training.run_state import RunState
 from paddle_sft.training.stepper import Stepper
@@ -76,6 +79,7 @@ class DecoderBackend:
         args: SFTConfig | TrainingArguments | None = None,
         train_dataset: Rows | None = None,
         eval_dataset: Rows | Mapping[str, Rows] | EvaluationSets | None = None,
+        retain_dataset: Rows | None = None,
         data_collator: Collator | Mapping[str, Collator] | None = None,
         eval_data_collator: Collator | None = None,
         optimizers: tuple[Optimizer | None, LRScheduler | None] = (None, None),
@@ -124,15 +128,27 @@ class DecoderBackend:
         if model.activation_dtype != paddle.float32:
             # With 16-bit weights the decoder casts for itself, and autocast would undo its float32 parts.
             trainer.enable_autocast_context_manager = False
-        objective_loss = objective_of(config).criterion(model, config, partial(load_frozen, config=config))
+        self._start = StartingModel(model, config.do_train)
+        retained = shared_with_ranks(topology, lambda: retained_set(config, tokenizer, retain_dataset))
+        self._retention = Retention(retained, self._start, config) if retained else None
+        self._needs_start = bool(retained)
+        objective_loss = objective_of(config).criterion(model, config, self._reference)
         self._loss, self._progress = PassLoss(trainer, objective_loss), Progress(config.disable_tqdm)
-        self._evaluation = Evaluation(trainer, objective_loss, self._hooks, self._progress, self.stop)
+        self._evaluation = Evaluation(trainer, objective_loss, self._hooks, self._progress, self.stop, self._retention)
         self._state = RunState(KeepBest(config, self._evaluation.set_names()))
         trainer.remove_callback(PrinterCallback if config.disable_tqdm else ProgressCallback)
         if topology.is_main:
             trainer.add_callback(self._progress)
             if folder := output_folder(config):
                 trainer.add_callback(MetricsFile(folder))
+
+    def _reference(self, key: str) -> Reference:
+        if getattr(self._config, key):
+            return Reference(load_frozen(key, self._config, self._trainer.tokenizer), self._model)
+        if not self._start.is_known:
+            self._config.require(key, "the model that this one was tuned from")
+        self._needs_start = True
+        return self._start
 
     # Training
 
@@ -143,12 +159,14 @@ class DecoderBackend:
         loader = trainer.callback_handler.train_dataloader = trainer.get_train_dataloader()
         plan = self._data.plan_of(loader, self._model.architecture.vocab_size, hooks)
         trainer.tokenizer = trainer.callback_handler.tokenizer = self._data.tokenizer
-        self._run = run = Run(trainer, plan, self._evaluation, self._state, self.stop)
+        self._run = run = Run(trainer, plan, self._evaluation, self._state, self.stop, self._needs_start)
         ignoring = self._evaluation.ignoring(ignore_keys_for_eval)
         with self.holding_folder(), explaining_lack_of_memory(config), closing(self._progress), ignoring:
+            if self._needs_start:
+                self._start.remember()
             run.begin(choice)
             update = create_update(trainer, plan.total_steps, has_own_schedule="create_scheduler" in hooks)
-            self._stepper = Stepper(trainer, update, self._loss, self._pipeline, hooks, self.stop)
+            self._stepper = Stepper(trainer, update, self._loss, self._pipeline, hooks, self.stop, self._retention)
             metrics = run.train(update, self._stepper.take_step)
             metrics["train_samples"] = self._data.sample_count() or self._state.meter.run.examples
             self._scores = dict(metrics)
@@ -174,6 +192,8 @@ class DecoderBackend:
         for hook in {"compute_loss", "training_step"}.intersection(self._hooks() if self._pipeline else ()):
             problem = f"does not work with your own {hook}, since no stage runs the whole model; use sharding"
             raise SettingError("pipeline_parallel_degree", problem)
+        if self._retention and config.retain_kl_weight and config.fuses_update:
+            raise SettingError("retain_kl_weight", f"does not work with optim {config.optim}; use max_forgetting")
         check_trainable(config, model.architecture, model.adapter is not None)
         check_evaluation_keys(config, self._evaluation.is_available)
         if model.adapter:

@@ -20,6 +20,7 @@ from paddle_sft.errors import InputError, StoppedError
 from paddle_sft.files import write_json
 from paddle_sft.formats.tensor_writing import Written
 from paddle_sft.loading.model import LanguageModel
+from paddle_sft.objectives.registry import objective_of
 from paddle_sft.optim.schedules import last_stable_step
 from paddle_sft.optim.update import Update
 from paddle_sft.parallel.group import Group
@@ -37,7 +38,7 @@ def identity_of(model: LanguageModel, config: SFTConfig, plan: Plan) -> Identity
         "model": model.origin,
         **({} if model.trained_choice is None else {"trained": model.trained_choice}),
         "optim": config.optim,
-        "objective": config.objective or "causal_lm",
+        "objective": objective_of(config).name,
         **plan.identity(),
         **({f"load_in_{rounding.bits}bit": True} if rounding else {}),
     }

@@ -63,7 +63,7 @@ class TrainingData:
             arguments = self._given, self._has_held_out, self.tokenizer, self._config, self._topology
             self._packed, self.held_out = training_data(*arguments)
             assert self._packed is not None
-            if objective_of(self._packed.config) is not objective_of(self._config):
+            if objective_of(self._packed.config).examples_of != objective_of(self._config).examples_of:
                 raise InputError("train_dataset: was packed for another objective; give PackedDataset the same config")
             notices = self._packed.examples.notices if isinstance(self._packed, PackedDataset) else None
             self.tokenizer = self._packed.tokenizer.trained_on(notices)
@@ -140,6 +140,12 @@ def prepared_once(topology: Topology, prepare: Callable[[], T]) -> T:
 
     copy = topology.on_main(prepare_and_keep)
     return original[0] if original else copy
+
+
+def shared_with_ranks(topology: Topology, prepare: Callable[[], PackedDataset | None]) -> PackedDataset | None:
+    if dataset := prepared_once(topology, prepare):
+        _send_to_other_machines(dataset, topology)
+    return dataset
 
 
 def _prepare(sets: Mapping[str, Any], splits: bool, tokenizer: Tokenizer, config: SFTConfig) -> tuple[TrainingSet, Any]:

@@ -9,6 +9,7 @@ from paddlenlp.trainer.trainer_utils import EvalLoopOutput, PredictionOutput
 
 from paddle_sft.checkpoint.run_folder import output_folder
 from paddle_sft.config.settings import SettingError, SFTConfig
+from paddle_sft.datasets.packed import PackedDataset
 from paddle_sft.errors import InputError
 from paddle_sft.evaluation.batches import EvaluationBatches, ForwardPass
 from paddle_sft.evaluation.evaluator import Evaluator, Predictions, SetResult
@@ -22,7 +23,11 @@ from paddle_sft.training.callbacks import Progress, emit
 from paddle_sft.training.datasets import Rows
 from paddle_sft.training.pass_loss import Prediction, call_prediction_step
 from paddle_sft.training.results import prefixed_metrics, sample_count, sample_counts, write_answers, write_row_losses
+from paddle_sft.training.retention import NAME as RETAINED
+from paddle_sft.training.retention import Retention, first_batches
 from paddle_sft.training.stopping import StopRequest
+
+_TRAINING_SAMPLE = 128
 
 
 class EvaluationLoader:
@@ -50,10 +55,11 @@ class Evaluation:
         hooks: Callable[[], Collection[str]],
         progress: Progress,
         stop: StopRequest,
+        retention: Retention | None,
     ) -> None:
         """`hooks` names the trainer's methods that the user has overridden."""
         self._trainer, self._criterion, self._hooks = trainer, criterion, hooks
-        self._progress, self._stop = progress, stop
+        self._progress, self._stop, self.retention = progress, stop, retention
         self._config: SFTConfig = trainer.config
         self._topology: Topology = trainer.topology
         self._folder: Path | None = output_folder(self._config)
@@ -76,14 +82,23 @@ class Evaluation:
 
     @property
     def is_available(self) -> bool:
+        return self.has_rows or self.retention is not None
+
+    @property
+    def has_rows(self) -> bool:
+        """Of the task."""
         return self._trainer.eval_dataset is not None or "get_eval_dataloader" in self._hooks()
 
     def set_names(self) -> list[str]:
         """It tokenizes them, so that bad rows are found now, and not after hours of training."""
         given = self._trainer.eval_dataset
         if given is None or "get_eval_dataloader" in self._hooks():
-            return list(given) if isinstance(given, Mapping) else [""] * self.is_available
-        return [member.name for member in self.sets_of(None).members]
+            names = list(given) if isinstance(given, Mapping) else [""] * self.has_rows
+        else:
+            names = [member.name for member in self.sets_of(None).members]
+        if self.retention and RETAINED in names:
+            raise SettingError("eval_dataset", f"has a set named {RETAINED}, as the metrics of retain_dataset are")
+        return names + [RETAINED] * bool(self.retention)
 
     def loader_of(self, rows: Rows | Mapping[str, Rows] | None) -> EvaluationLoader:
         return EvaluationLoader(self.sets_of(rows), self._evaluator())
@@ -98,10 +113,10 @@ class Evaluation:
         own = self._trainer.eval_dataset
         if rows is not None:
             return self._make_sets(rows, self._config)
-        if own is None:
+        if own is None and not self.retention:
             raise InputError("eval_dataset: is missing; give the rows to SFTTrainer or to evaluate")
         if self._own_sets is None or self._own_sets[0] is not own:
-            self._own_sets = own, self._make_sets(own, self._config)
+            self._own_sets = own, EvaluationSets([]) if own is None else self._make_sets(own, self._config)
         return self._own_sets[1]
 
     def sets_in(self, loader: Iterable[Inputs], is_test: bool = False) -> EvaluationSets:
@@ -114,10 +129,9 @@ class Evaluation:
 
     def evaluate(self, loader: Iterable[Inputs], prefix: str = "eval") -> EvalLoopOutput:
         sets = self.sets_in(loader)
-        self.last_results = results = self.measure(sets)
-        is_own = (self._own_sets and sets is self._own_sets[1]) or (
-            sets.members[0].loader is loader and prefix == "eval"
-        )
+        self.last_results = results = self.measure_all(sets)
+        is_own = self._own_sets and sets is self._own_sets[1]
+        is_own = is_own or (prefix == "eval" and any(member.loader is loader for member in sets.members))
         self.step_of_results = self._trainer.state.global_step if is_own else None
         if folder := self._folder:
             self.written_files |= self._topology.on_main(lambda: write_row_losses(folder, results))
@@ -126,7 +140,8 @@ class Evaluation:
             self.written_files |= self._topology.on_main(
                 lambda: write_answers(folder, results, self._config, file_prefix)
             )
-        rows = int(sum(result.rows.row_counts()["rows"] or sample_count(result) for result in results))
+        of_task = results[: len(sets.members)] or results
+        rows = int(sum(result.rows.row_counts()["rows"] or sample_count(result) for result in of_task))
         return EvalLoopOutput(None, None, {**prefixed_metrics(results, prefix), **sample_counts(results, prefix)}, rows)
 
     def predict(self, loader: Iterable[Inputs], prefix: str) -> PredictionOutput:
@@ -134,6 +149,25 @@ class Evaluation:
         if folder := self._folder:
             self.written_files |= self._topology.on_main(lambda: write_answers(folder, results, self._config))
         return PredictionOutput(results[0].predictions, results[0].labels, prefixed_metrics(results, prefix))
+
+    def measure_all(self, sets: EvaluationSets) -> tuple[SetResult, ...]:
+        """The sets, and then `retain_dataset`."""
+        results = self.measure(sets)
+        with self._stop.evaluating(), self._trainer.autocast_smart_context_manager():
+            return (*results, self.retention.measure()) if self.retention else results
+
+    def measure_task(self) -> dict[str, float]:
+        """The evaluation's metrics. Without rows for one, the loss on the first training rows, if they are at hand."""
+        trainer = self._trainer
+        if self.has_rows:
+            is_current = self.step_of_results == trainer.state.global_step and self.last_results
+            sets = self.sets_in(trainer.get_eval_dataloader())
+            return prefixed_metrics(self.last_results[:-1] if is_current else self.measure(sets), "eval")
+        if not isinstance(trainer.train_dataset, PackedDataset):
+            return {}
+        batches = first_batches(trainer.train_dataset, _TRAINING_SAMPLE, self._criterion, self._config)
+        with trainer.autocast_smart_context_manager():
+            return {"train_sample_loss": Scorer(self._criterion).score(batches, False).metrics(False)["loss"]}
 
     def measure(self, sets: EvaluationSets, keeps_predictions: bool = False) -> tuple[SetResult, ...]:
         """It logs nothing, and writes nothing."""

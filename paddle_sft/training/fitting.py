@@ -56,7 +56,7 @@ def lack_of_memory(
 ) -> str | None:
     """A warning, if the run will not fit. On a CPU, `ranks_here` share the machine's memory."""
     free = free_host_memory() // ranks_here if on_cpu else free_card_memory()
-    counts: dict[tuple[str, ...], Counts] = {(): counted or Counts.of(source)}
+    counts: dict[tuple[str, ...], Counts] = {(): counted or Counts.of(source, config)}
     needed = sum(estimate_memory(source, dataset, config, degrees, on_cpu, counts[()]))
     if free is None or needed <= free:
         return None
@@ -75,7 +75,7 @@ def lack_of_memory(
             if of_model and of_model not in sources:
                 sources[of_model] = model_source(changed, settle="never")
             check_splits(sources[of_model].architecture, degrees)
-            counts[of_model] = counts.get(of_model) or Counts.of(sources[of_model])
+            counts[of_model] = counts.get(of_model) or Counts.of(sources[of_model], changed)
             size = sum(estimate_memory(sources[of_model], dataset, changed, degrees, on_cpu, counts[of_model]))
             if size <= free:
                 ways[keys] = size

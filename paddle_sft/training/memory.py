@@ -8,6 +8,7 @@ import numpy as np
 from paddle_sft.config.combinations import Degrees
 from paddle_sft.config.settings import SFTConfig
 from paddle_sft.datasets.packed import PackedDataset
+from paddle_sft.loading.frozen import can_be_split, frozen_source
 from paddle_sft.loading.source import ModelSource
 from paddle_sft.models.shapes import (
     LOGITS_PER_ACCELERATOR_CHUNK,
@@ -15,10 +16,12 @@ from paddle_sft.models.shapes import (
     input_tables,
     linear_schemes,
     linear_shapes,
+    parameter_count,
     table_names,
     weight_shapes,
 )
 from paddle_sft.models.spec import ModelSpec
+from paddle_sft.objectives.registry import objective_of
 from paddle_sft.training.activations import Activations, is_lean
 
 # Python with Paddle and PaddleNLP imported, or a GPU's context and workspaces.
@@ -50,10 +53,12 @@ class Counts(NamedTuple):
     packed: int
     packed_bytes: float
     share_of_layers_trained: float
+    # A teacher, or a reference that is loaded.
+    second: ModelSpec | None = None
 
     @classmethod
-    def of(cls, source: ModelSource) -> "Counts":
-        architecture = source.architecture
+    def of(cls, source: ModelSource, config: SFTConfig) -> "Counts":
+        architecture, second = source.architecture, frozen_source(config, source.tokenizer)
         sizes = {name: math.prod(shape) for name, shape in weight_shapes(architecture).items()}
         trained = {name: size for name, size in sizes.items() if source.trains(name)}
         in_adapter = source.adapter.whole if source.adapter and not source.trains_base else {}
@@ -66,6 +71,7 @@ class Counts(NamedTuple):
             whole,
             *_packed_values_and_bytes(architecture),
             _share_of_layers_trained(source),
+            second.architecture if second else None,
         )
 
 
@@ -77,13 +83,13 @@ def estimate_memory(
     on_cpu: bool,
     counts: Counts | None = None,
 ) -> Memory:
-    architecture, stage, counts = source.architecture, degrees.sharding_stage, counts or Counts.of(source)
+    architecture, stage, counts = source.architecture, degrees.sharding_stage, counts or Counts.of(source, config)
     is_16_bit = (config.bf16 or config.fp16) and not on_cpu
     trained_bytes = 2 if is_16_bit and config.fp16_opt_level == "O2" else 4
     base, adapter = counts.base, counts.adapter
     # Under stage 3, what is trained whole beside an adapter keeps the base in float32.
     weight_bytes = 2 if is_16_bit and not (base or (stage == 3 and counts.whole)) else trained_bytes
-    frozen_bytes = 2 if on_cpu and _stays_in_16_bits(architecture, config) else weight_bytes
+    frozen_bytes = 2 if on_cpu and config.keeps_16_bits and _has_16_bits(architecture) else weight_bytes
     # Autocast makes a 16-bit copy of each weight, which the backward pass keeps. Stage 3 casts only its slices.
     is_cast = is_16_bit and weight_bytes == 4
     cast_parts = degrees.shards if stage == 3 else architecture.num_layers if config.recompute else 1
@@ -92,7 +98,10 @@ def estimate_memory(
     kept = adapter + (0 if config.fuses_update else base)
     tokens, trained_tokens = _largest_pass(dataset, config, on_cpu)
     table = architecture.vocab_size * architecture.embedding_width
-    logits = min(trained_tokens * architecture.vocab_size, LOGITS_PER_CHUNK if on_cpu else LOGITS_PER_ACCELERATOR_CHUNK)
+    # A KL holds the other model's logits, and a copy of its own.
+    logits = trained_tokens * architecture.vocab_size
+    logits *= 3 if config.teacher_model_name_or_path or config.retain_kl_weight else 1
+    logits = min(logits, LOGITS_PER_CHUNK if on_cpu else LOGITS_PER_ACCELERATOR_CHUNK)
     # 16-bit logits are widened. The head's gradient waits for the embedding's, and both are whole tables.
     # A cap keeps its slopes beside them.
     passing = ((6 if is_16_bit else 4) + 4 * bool(architecture.logit_cap)) * logits
@@ -113,23 +122,33 @@ def estimate_memory(
     activations = saved + tables / degrees.tensor + kept_for_backward.of_long_row(architecture)
     weights = (counts.frozen - counts.packed) * frozen_bytes + counts.packed_bytes
     weights += base * weight_bytes + adapter * trained_bytes
+    if config.compares_with_start:
+        weights += base * weight_bytes + (adapter if source.stored else counts.whole) * trained_bytes
+    second = _bytes_of_second(counts.second, on_cpu, is_16_bit) if counts.second else 0
+    if counts.second and can_be_split(counts.second, degrees):
+        weights, second = weights + second, 0
 
     def share(total: float, sharded_from: int) -> int:
         return round(total / degrees.tensor / degrees.pipeline / (degrees.shards if stage >= sharded_from else 1))
 
     return Memory(
         runtime=round(_RUNTIME_BYTES),
-        weights=share(weights, 3) + round(casts / degrees.tensor / degrees.pipeline),
+        weights=share(weights, 3) + round(casts / degrees.tensor / degrees.pipeline + second),
         gradients=share(0 if config.fuses_update else 4 * kept, 2),
         optimizer=share(kept * (config.moment_bytes + (0 if trained_bytes == 4 else 4)), 1),
         activations=round(activations * _ALLOCATOR_SLACK + passing / degrees.tensor),
     )
 
 
-def _stays_in_16_bits(architecture: ModelSpec, config: SFTConfig) -> bool:
-    """On a CPU. The type that `config.json` names stands in for that of the files."""
-    stored = architecture.source.get("dtype") or architecture.source.get("torch_dtype")
-    return config.keeps_16_bits and stored in ("bfloat16", "float16")
+def _has_16_bits(architecture: ModelSpec) -> bool:
+    """The type that `config.json` names stands in for that of the files."""
+    return (architecture.source.get("dtype") or architecture.source.get("torch_dtype")) in ("bfloat16", "float16")
+
+
+def _bytes_of_second(architecture: ModelSpec, on_cpu: bool, is_16_bit: bool) -> float:
+    packed, packed_bytes = _packed_values_and_bytes(architecture)
+    value_bytes = 2 if is_16_bit or (on_cpu and _has_16_bits(architecture)) else 4
+    return (parameter_count(architecture) - packed) * value_bytes + packed_bytes
 
 
 def _share_of_layers_trained(source: ModelSource) -> float:
@@ -150,7 +169,8 @@ def _largest_pass(dataset: PackedDataset, config: SFTConfig, on_cpu: bool) -> tu
     if not config.fuses_update:
         tokens = min(tokens, config.pass_limit(on_cpu))
     tokens = max(tokens, dataset.examples.records["length"].max())
-    return round(tokens), round(tokens * stat["trained_tokens"] / stat["tokens"])
+    trained = tokens * stat["trained_tokens"] / stat["tokens"]
+    return round(trained + (tokens - trained) / objective_of(config).rows_per_example), round(trained)
 
 
 def _packed_values_and_bytes(architecture: ModelSpec) -> tuple[int, float]:

@@ -1,5 +1,6 @@
 """One call of `train`, around its loop: where it starts, and what it leaves in `output_dir`."""
 
+import logging
 import math
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from paddlenlp.trainer import Trainer
 from paddle_sft.checkpoint.disk_space import check_room_for_run
 from paddle_sft.checkpoint.records import TRAINER_STATE
 from paddle_sft.checkpoint.start import Choice, Start
-from paddle_sft.config.settings import SFTConfig
+from paddle_sft.config.settings import SettingError, SFTConfig
 from paddle_sft.errors import StoppedError
 from paddle_sft.files import write_json
 from paddle_sft.formats.model_folder import fingerprint_of
@@ -27,6 +28,8 @@ from paddle_sft.training.step_plan import Plan
 from paddle_sft.training.stopping import StopRequest
 from paddle_sft.training.stream_plan import StreamPlan
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass
 class Run:
@@ -37,6 +40,8 @@ class Run:
     evaluation: Evaluation
     state: RunState
     stop: StopRequest
+    # Whether the run compares the model with what it was at its start.
+    needs_start: bool
 
     def __post_init__(self) -> None:
         self._model: LanguageModel = self.trainer.model
@@ -61,20 +66,28 @@ class Run:
             plan.skip_to(start.step, may_be_last=start.has_all_steps(plan.total_steps))
         identity = identity_of(model, config, plan)
         # `model_name_or_path` may be the checkpoint itself.
-        if start.checkpoint and identity["model"] == fingerprint_of(start.checkpoint):
+        is_loaded = bool(start.checkpoint and identity["model"] == fingerprint_of(start.checkpoint))
+        if is_loaded:
             del identity["model"]
+        if start.checkpoint and self.needs_start:
+            for name in ["model_name_or_path"] * is_loaded + ["lora_path"] * self._is_source(start.checkpoint):
+                problem = "is the checkpoint, but this run compares the model with its start"
+                raise SettingError(name, f"{problem}; name what the run began with, beside resume_from_checkpoint")
         start.check_same_run(identity, plan.total_steps, may_start_anew=not isinstance(plan, StreamPlan))
         adapter = model.adapter.spec if model.adapter else None
         check_room_for_run(config, model.architecture, adapter, plan, start, model.folder_form)
         return start
 
+    def _is_source(self, folder: Path) -> bool:
+        return folder.resolve() in [source.resolve() for source in self._model.source_folders]
+
     def _evaluate_untuned(self) -> None:
         config, evaluation = self._config, self.evaluation
-        evaluates_later = config.do_eval or config.evaluation_interval != "no"
+        evaluates_later = self._is_evaluation_asked()
         if config.eval_on_start:
             self.trainer.evaluate()
         elif config.eval_on_start is None and evaluates_later and (config.output_dir or config.best_metric_name):
-            evaluation.last_results = evaluation.measure(evaluation.sets_in(self.trainer.get_eval_dataloader()))
+            evaluation.last_results = evaluation.measure_all(evaluation.sets_in(self.trainer.get_eval_dataloader()))
         else:
             return
         self.state.baseline = Baseline.of(evaluation.last_results)
@@ -98,14 +111,28 @@ class Run:
                 stack.callback(trainer.pop_callback, self.state.best)
             summary = loop.run(self._start, has_all_steps, evaluation.is_available, self._evaluates_at_end())
         has_loaded_best = self._config.load_best_model_at_end and self._checkpointer.load_best()
+        # The results and the files must describe the model that is saved.
         if has_loaded_best or evaluation.step_of_results != trainer.state.global_step:
-            # The results and the files must describe the model that is saved.
             evaluation.last_results = ()
-            if self._evaluates_at_end():
-                self._evaluate_result()
+        budget = self._meet_budget()
+        if not evaluation.last_results and self._evaluates_at_end():
+            self._evaluate_result()
         before = {f"before_{name}": value for name, value in self.state.baseline.metrics.items()}
         after = prefixed_metrics(evaluation.last_results, "eval") | sample_counts(evaluation.last_results, "eval")
-        return {**summary, **before, **after, **self.state.best.summary()}
+        if budget.get("update_scale", 1) < 1:
+            after |= evaluation.measure_task()
+            logger.warning(_cost_in_words(budget, after))
+        return {**summary, **before, **after, **self.state.best.summary(), **budget}
+
+    def _meet_budget(self) -> dict[str, float]:
+        evaluation = self.evaluation
+        if not evaluation.retention:
+            return {}
+        with self.trainer.autocast_smart_context_manager():
+            found = evaluation.retention.meet_budget(evaluation.measure_task)
+        if found.get("update_scale", 1) < 1:
+            evaluation.last_results = ()
+        return found
 
     def _fill_trainer_state(self) -> None:
         trainer, plan, state = self.trainer, self.plan, self.trainer.state
@@ -126,9 +153,14 @@ class Run:
     def _evaluates_at_end(self) -> bool:
         """A run that evaluates at all also evaluates the model that it saves."""
         config = self._config
-        is_asked = config.do_eval or config.evaluation_interval != "no" or self.state.baseline.metrics
+        is_asked = self._is_evaluation_asked() or self.state.baseline.metrics
         was_done = self.evaluation.step_of_results is not None and config.do_eval is not False
         return bool(is_asked or was_done) and self.evaluation.is_available
+
+    def _is_evaluation_asked(self) -> bool:
+        config = self._config
+        is_implied = config.do_eval is None and self.evaluation.retention is not None
+        return bool(config.do_eval or config.evaluation_interval != "no" or is_implied)
 
     def _evaluate_result(self) -> None:
         self.stop.may_cut_evaluation = bool(self._checkpointer.current)
@@ -153,3 +185,9 @@ class Run:
         """Their checkpoints stay, also if they are temporary."""
         best = self.state.best.step
         return {None if best == self.trainer.state.global_step else best, *self._start.read_steps}
+
+
+def _cost_in_words(budget: dict[str, float], after: dict[str, float]) -> str:
+    names = [name for name in after if name.endswith("loss") and f"unscaled_{name}" in budget]
+    costs = "".join(f"; {name} is {after[name]:.4f}, and was {budget[f'unscaled_{name}']:.4f}" for name in names)
+    return f"the model keeps {budget['update_scale']:.0%} of its update, and forgets {budget['forgetting']:.1%}{costs}"

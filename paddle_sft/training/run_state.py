@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from paddle_sft.evaluation.loss import perplexity
+from paddle_sft.evaluation.loss import loss_metrics
 from paddle_sft.training.best import KeepBest
 from paddle_sft.training.results import Baseline
 
@@ -62,8 +62,7 @@ class Meter:
         metrics = {name: total / sums.steps for name, total in sums.metrics.items()}
         sources = {f"loss_{name}": total / tokens for name, (total, tokens) in sorted(sums.sources.items())}
         speed = sums.tokens / sums.seconds
-        ppl = {"ppl": perplexity(loss)} if with_ppl else {}
-        return {"loss": loss, **ppl, **metrics, **sources, "tokens_per_second": speed}
+        return {**loss_metrics(loss, metrics, with_ppl), **metrics, **sources, "tokens_per_second": speed}
 
     def summary(self) -> dict[str, float]:
         return {

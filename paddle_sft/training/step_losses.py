@@ -41,9 +41,11 @@ class StepLosses:
         """
         own: dict[Name, paddle.Tensor | float] = {("signal", str(stop.signal)): 1}
         # Only the last pipeline stage has losses, and tensor-parallel ranks have the same ones.
-        if self.topology.tensor.is_first and self.shares:
+        if self.topology.tensor.is_first:
             columns = {("loss", ""): self.shares, **{("metric", n): c for n, c in self.metric_shares.items()}}
-            own |= {name: sum(s.astype(sum_dtype()).sum() for s in shares) for name, shares in columns.items()}
+            own |= {
+                name: sum(s.astype(sum_dtype()).sum() for s in column) for name, column in columns.items() if column
+            }
             own |= self._by_source()
         kinds: dict[str, dict[str, float]] = defaultdict(dict)
         for (kind, name), total in totals.of(own).items():

@@ -12,13 +12,14 @@ from paddlenlp.trainer import Trainer, TrainerCallback
 from paddle_sft.config.settings import SFTConfig
 from paddle_sft.errors import InputError
 from paddle_sft.loading.model import LanguageModel
-from paddle_sft.objectives.criterion import Forward, Losses
+from paddle_sft.objectives.criterion import Forward
 from paddle_sft.objectives.inputs import Inputs, inputs_of
 from paddle_sft.optim.update import NonFiniteGradientError, Update
-from paddle_sft.parallel.pipeline import Activations, Pipeline
+from paddle_sft.parallel.pipeline import Activations, Pipeline, StagePass
 from paddle_sft.parallel.totals import Totals
 from paddle_sft.training.callbacks import emit
 from paddle_sft.training.pass_loss import PassLoss
+from paddle_sft.training.retention import Retention
 from paddle_sft.training.run_state import Sums
 from paddle_sft.training.step_losses import StepLosses
 from paddle_sft.training.step_plan import ForwardPass, Step
@@ -34,12 +35,13 @@ class Stepper:
         pipeline: Pipeline | None,
         hooks: Collection[str],
         stop: StopRequest,
+        retention: Retention | None,
     ) -> None:
         """`hooks` names the trainer's methods that the user has overridden."""
         self._trainer, self._update, self._loss, self._pipeline = trainer, update, loss, pipeline
         self._model: LanguageModel = trainer.model
         self._config: SFTConfig = trainer.config
-        self._totals, self._stop = Totals(self._model.topology.world), stop
+        self._totals, self._stop, self._retention = Totals(self._model.topology.world), stop, retention
         self._has_own_step, self._has_own_loss = "training_step" in hooks, "compute_loss" in hooks
         self._takes_step_control = "step_control" in inspect.signature(trainer.training_step).parameters
         if self._model.topology.degrees.sharding_stage == 3:
@@ -80,16 +82,24 @@ class Stepper:
                 emit(trainer, "on_substep_end")
             for one in passes:
                 self._run_pass(one, index)
-                if topology.degrees.sharding_stage == 3:
-                    self._model.sliced.end_pass()
+                self._end_pass()
         self._loss.running = None
+        retained = self._retention.passes(number) if self._retention else []
         if self._pipeline:
             with trainer.autocast_smart_context_manager():
-                stages = [partial(self._run_stage, one, self._loss.criterion.loss_of(one.batch)) for one in step.passes]
-                self._pipeline.run(stages)
+                self._pipeline.run([*map(self._stage_of, step.passes), *map(self._retained_stage_of, retained)])
+        for one in () if self._pipeline else retained:
+            with trainer.autocast_smart_context_manager():
+                loss = self._retained_loss(one)(self._update.model)
+            self._scaled(loss).backward()
+            self._end_pass()
         if not self._is_summed:
             self._sums = self._record.checked_sums(self._totals, self._stop)
         self._is_repeat = True
+
+    def _end_pass(self) -> None:
+        if self._model.topology.degrees.sharding_stage == 3:
+            self._model.sliced.end_pass()
 
     def _run_pass(self, one: ForwardPass, index: int) -> None:
         trainer, scale = self._trainer, self._update.loss_scale
@@ -130,12 +140,26 @@ class Stepper:
             self._record.shares.pop()
         self._scaled(loss).backward()
 
-    def _run_stage(
-        self, one: ForwardPass, losses: Callable[[Forward], Losses], received: Activations | None
-    ) -> paddle.Tensor:
-        loss = self._loss.share(losses(partial(self._model.run_stage, received)), one, self._record)
-        self._record.shares.append(loss.detach())
-        return self._scaled(loss)
+    def _retained_loss(self, one: ForwardPass) -> Callable[[Forward], paddle.Tensor]:
+        """Of a pass over `retain_dataset`, which no hook sees."""
+        retention = self._retention
+        assert retention
+        losses = retention.criterion.loss_of(one.batch)
+        return lambda forward: retention.share(losses(forward), one, self._record)
+
+    def _stage_of(self, one: ForwardPass) -> StagePass:
+        losses = self._loss.criterion.loss_of(one.batch)
+
+        def run(received: Activations | None) -> paddle.Tensor:
+            loss = self._loss.share(losses(partial(self._model.run_stage, received)), one, self._record)
+            self._record.shares.append(loss.detach())
+            return self._scaled(loss)
+
+        return run
+
+    def _retained_stage_of(self, one: ForwardPass) -> StagePass:
+        loss = self._retained_loss(one)
+        return lambda received: self._scaled(loss(partial(self._model.run_stage, received)))
 
     def _scaled(self, loss: paddle.Tensor) -> paddle.Tensor:
         return self._update.loss_scale.scale(loss) if self._update.loss_scale else loss

@@ -26,8 +26,9 @@ class SFTTrainer(Trainer):
     """Fine-tunes a model. A step's loss is its summed token loss over its trained tokens, however it is split.
 
     With a model from `load_model`, it takes `tokenizer`, `args` (an `SFTConfig`), `train_dataset`, `eval_dataset`,
-    `data_collator`, `optimizers`, `callbacks`, `compute_metrics` and `preprocess_logits_for_metrics`. Data sets are
-    rows, `PackedDataset`s, or names for those. `self.config` is the settings, and `self.args` PaddleNLP's view of it.
+    `retain_dataset`, `data_collator`, `optimizers`, `callbacks`, `compute_metrics` and `preprocess_logits_for_metrics`.
+    Data sets are rows, `PackedDataset`s, or names for those. `self.config` is the settings, and `self.args`
+    PaddleNLP's view of it.
 
     With any other PaddleNLP causal model, it takes what PaddleNLP's `SFTTrainer` takes, with the same meanings.
     """

@@ -69,6 +69,7 @@ def running(command: str, config: SFTConfig, keywords: Collection[str], caller: 
     try:
         caller.check_keys(command, config, keywords)
         config = config.replace(do_train=command == "train")
+        config = config if command in ("train", "eval") else config.for_plain_scoring()
         with downloading_into(config.cache_dir, config.download_hub), explaining_lack_of_memory(config):
             yield config
     finally:

@@ -11,6 +11,7 @@ from paddle_sft.config.hub import ADAPTER_CONFIG, DESCRIPTION_FILES, model_folde
 from paddle_sft.config.settings import SFTConfig
 from paddle_sft.data.tokenizer import Tokenizer
 from paddle_sft.datasets.packed import PackedDataset
+from paddle_sft.datasets.retained import retained_set
 from paddle_sft.datasets.splits import whole_training_set
 from paddle_sft.datasets.survey import overlap, survey
 from paddle_sft.evaluation.sets import EvaluationSet, SetMaker, held_out_rows, with_task_defaults
@@ -39,6 +40,8 @@ def inspect(config: SFTConfig) -> JsonObject:
         result["eval_sets"][name] = {**held_out.stat(), "overlapping_rows": count}
         result["overlapping_rows"] += count
         result["overlaps"] += places
+    if retained := retained_set(config, tokenizer):
+        result["eval_sets"]["retain"] = {**retained.stat(), "overlapping_rows": overlap(train, retained)[0]}
     if source is None:
         return result
     return result | {"parameters": parameter_count(source.base_architecture), "memory": _memory(source, train, config)}
@@ -58,7 +61,7 @@ def _memory(source: ModelSource, train: PackedDataset, config: SFTConfig) -> Jso
     fewest = config.tensor_parallel_degree * config.pipeline_parallel_degree * (config.sharding_parallel_degree or 1)
     ranks = config.ranks or fewest
     on_cpu = config.device == "cpu" or (config.device == "auto" and not _has_accelerator_build())
-    degrees, counts = degrees_for(config, ranks), Counts.of(source)
+    degrees, counts = degrees_for(config, ranks), Counts.of(source, config)
     parts = estimate_memory(source, train, config, degrees, on_cpu, counts)
     if warning := lack_of_memory(source, train, config, degrees, on_cpu, ranks, counts):
         logger.warning(warning)

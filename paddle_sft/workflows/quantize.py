@@ -76,10 +76,10 @@ def _run(given: SFTConfig, caller: Caller) -> QuantizationResult:
     check_whole_on_each_rank(given, launched_ranks())
     check_writable(given)
     # These keys are for the training, if there is one. Calibration starts from the float weights.
-    config = given.replace(load_in_4bit=False, load_in_8bit=False)
+    config = given.replace(load_in_4bit=False, load_in_8bit=False).for_plain_scoring()
     source, recipe = model_source(config), recipe_of(given)
     architecture, tokenizer = source.architecture, source.tokenizer
-    require_perplexity(architecture, given, str(given.model_name_or_path))
+    require_perplexity(architecture, config, str(given.model_name_or_path))
     plan, config = _plan(architecture, given), within_context(config, architecture).replace(do_train=False)
     wanted_packs = recipe.most_steps * config.per_device_train_batch_size * launched_ranks()
 

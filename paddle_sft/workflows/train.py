@@ -11,6 +11,7 @@ from paddle_sft.checkpoint.start import check_can_start, with_date_of_run
 from paddle_sft.config.quantization_keys import METHOD_KEYS, QuantizationKeys
 from paddle_sft.config.settings import SettingError, SFTConfig
 from paddle_sft.datasets.packed import PackedDataset
+from paddle_sft.datasets.retained import retained_set
 from paddle_sft.datasets.splits import training_set
 from paddle_sft.datasets.stream import RowStream
 from paddle_sft.errors import StoppedError
@@ -24,6 +25,7 @@ from paddle_sft.evaluation.sets import (
 from paddle_sft.exporting.publishing import check_upload, upload, write_card
 from paddle_sft.files import write_json
 from paddle_sft.loading.description import check_trainable, model_source, within_context
+from paddle_sft.loading.frozen import frozen_source
 from paddle_sft.loading.source import ModelSource
 from paddle_sft.objectives.registry import row_length
 from paddle_sft.training.fitting import lack_of_memory
@@ -58,7 +60,10 @@ def train(config: SFTConfig, caller: Caller, before_finishing: Callable[[Metrics
     architecture, tokenizer = source.architecture, source.tokenizer
     check_trainable(config, architecture, source.adapter is not None)
     config = within_context(config, architecture)
-    (train_set, eval_sets, test_set), topology = prepare_and_join(config, caller, lambda: _prepare(config, source))
+    frozen_source(config, tokenizer)
+    data, topology = prepare_and_join(config, caller, lambda: _prepare(config, source))
+    train_set, eval_sets, test_set, retained = data
+    evaluates = bool(eval_sets or retained) and config.do_eval is not False
     from paddle_sft.loading.load import load_model
     from paddle_sft.parallel.device import device_kind
     from paddle_sft.training.callbacks import RunConfigFile
@@ -72,9 +77,10 @@ def train(config: SFTConfig, caller: Caller, before_finishing: Callable[[Metrics
     trainer = SFTTrainer(
         model=model,
         tokenizer=tokenizer,
-        args=config.replace(do_eval=eval_sets is not None, validation_split=None, push_to_hub=False),
+        args=config.replace(do_eval=evaluates, validation_split=None, push_to_hub=False),
         train_dataset=train_set,
         eval_dataset=eval_sets,
+        retain_dataset=retained,
         callbacks=[RunConfigFile(folder, config)],
     )
     with trainer.holding_folder():
@@ -109,17 +115,19 @@ def _refuse_quantization_keys(keys: QuantizationKeys) -> None:
 
 def _prepare(
     config: SFTConfig, source: ModelSource
-) -> tuple[PackedDataset | RowStream, EvaluationSets | None, EvaluationSets | None]:
+) -> tuple[PackedDataset | RowStream, EvaluationSets | None, EvaluationSets | None, PackedDataset | None]:
     start = check_can_start(config, source.folders())
     check_upload(config, source.base)
     check_room_for_run(config, source.architecture, source.adapter, None, start)
     config = with_date_of_run(config)
     maker = SetMaker(source.tokenizer.configured(config), config, row_length(source.architecture, config))
     held_out = held_out_rows(config) if config.do_eval is not False else {}
-    check_evaluation_keys(config, bool(held_out))
+    check_evaluation_keys(config, bool(held_out or config.retain_dataset))
     train_set = training_set(config, maker.tokenizer)
     if isinstance(train_set, RowStream):
         logger.info("train: a stream, read as it is needed")
     else:
         log_size("train", train_set)
-    return train_set, prepare_evaluation(maker, held_out) if held_out else None, prepare_prediction(maker)
+    if retained := retained_set(config, maker.tokenizer):
+        log_size("retain", retained)
+    return train_set, prepare_evaluation(maker, held_out) if held_out else None, prepare_prediction(maker), retained

@@ -78,14 +78,7 @@ def test_a_command_gets_a_hint_only_when_it_is_close(refusal):
     assert "nearest" not in refusal("serve")
 
 
-@pytest.mark.parametrize(
-    ("name", "asking", "off"),
-    [
-        ("stage", "dpo", "SFT"),
-        ("teacher_model_name_or_path", "big", "null"),
-        ("retain_dataset", "old.txt", "null"),
-    ],
-)
+@pytest.mark.parametrize(("name", "asking", "off"), [("stage", "kto", "SFT"), ("pref_ftx", 0.5, "0")])
 def test_what_is_not_built_is_refused_by_name_until_a_flag_turns_it_off(name, asking, off, tmp_path):
     (path := tmp_path / "run.yaml").write_text(f"{name}: {asking}")
     assert complaint(path).startswith(f"{path}:1: {name}: ")

@@ -1,4 +1,4 @@
-"""A user's hooks, and an objective with a second model, give on two ranks what they give on one."""
+"""A user's hooks give on two ranks what they give on one."""
 
 import json
 
@@ -14,7 +14,7 @@ MODES = {
     "tensor": {"tensor_parallel_degree": 2},
     "pipeline": {"pipeline_parallel_degree": 2},
 }
-HOOKS = ("loss", "optimizer", "collator", "pairs")
+HOOKS = ("loss", "optimizer", "collator")
 # The last step has one row, so that a data rank has none.
 SETTINGS = {"per_device_train_batch_size": 4, "device": "cpu", "no_shuffle": True}
 

@@ -99,6 +99,61 @@ def train_and_reload(request):
     return results
 
 
+def objectives_by_formula(request):
+    """Trains on whole logits, a row at a time. A case has steps of rows or of pairs, and perhaps of retained rows."""
+    import peft
+
+    def log_probabilities(model, row, temperature=1.0):
+        labels = torch.tensor(row["labels"][1:])
+        logits = model(torch.tensor([row["input_ids"]])).logits[0, :-1][labels >= 0]
+        return (logits / temperature).log_softmax(-1), labels[labels >= 0]
+
+    def likelihood(model, row):
+        found, labels = log_probabilities(model, row)
+        return found.gather(1, labels[:, None]).sum()
+
+    def mean_kl(model, other, rows, temperature=1.0):
+        terms = []
+        for row in rows:
+            own, theirs = (log_probabilities(one, row, temperature)[0] for one in (model, other))
+            theirs = theirs[:, : own.shape[1]].log_softmax(-1)
+            terms.append((theirs.exp() * (theirs - own[:, : theirs.shape[1]])).sum(-1))
+        return torch.cat(terms).mean()
+
+    def opened(folder, adapter=None, trains=False):
+        model = load(folder).requires_grad_(trains and not adapter)
+        return peft.PeftModel.from_pretrained(model, adapter, is_trainable=trains).eval() if adapter else model
+
+    results = {}
+    for name, case in request["cases"].items():
+        model, start = (opened(case["start"], case.get("adapter"), trains) for trains in (True, False))
+        other = opened(case["other"]) if case.get("other") else start
+        trained = [weight for weight in model.parameters() if weight.requires_grad]
+        optimizer, steps = torch.optim.AdamW(trained, lr=1e-2, eps=1e-3, weight_decay=0.0), []
+        for number, rows in enumerate(case["steps"]):
+            if "beta" in case:
+                gains = torch.stack([likelihood(model, row) - likelihood(other, row) for pair in rows for row in pair])
+                margins = case["beta"] * (gains[::2] - gains[1::2])
+                logs = {"loss": -torch.nn.functional.logsigmoid(margins).mean(), "rewards/margins": margins.mean()}
+            elif "ratio" in case:
+                own, ratio, temperature = mean_terms(model, rows)[0], case["ratio"], case["temperature"]
+                taught = temperature**2 * mean_kl(model, other, rows, temperature)
+                logs = {"loss": (1 - ratio) * own + ratio * taught, "ce_loss": own, "kd_loss": taught, "ppl": own.exp()}
+            else:
+                logs = {"loss": mean_terms(model, rows)[0]}
+            if "retained" in case:
+                logs["retain_kl"] = mean_kl(model, start, case["retained"][number])
+            (logs["loss"] + case.get("weight", 0) * logs.get("retain_kl", 0)).backward()
+            logs["grad_norm"] = torch.nn.utils.clip_grad_norm_(trained, 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            steps.append({key: value.item() for key, value in logs.items()})
+        saved = opened(case["start"], case["saved"]) if case.get("adapter") else opened(case["saved"])
+        theirs, ours = model.state_dict(), saved.state_dict()
+        results[name] = {"steps": steps, "weight_gap": max((theirs[k] - ours[k]).abs().max().item() for k in theirs)}
+    return results
+
+
 def peft_both_ways(request):
     """The logits that peft gets from our adapters, and from random ones that it makes and saves."""
     import warnings

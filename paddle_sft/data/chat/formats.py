@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 from typing import NamedTuple
 
 from paddle_sft.config.token_keys import RowKeys
-from paddle_sft.data.chat import columns, marks
+from paddle_sft.data.chat import columns, marks, pairs
 from paddle_sft.data.chat.content import REASONING_NAMES
 from paddle_sft.data.chat.conversation import Content, Conversation, Message, Tokens
 from paddle_sft.data.chat.fields import Fields, as_text, from_json_text, plain_name
@@ -21,6 +21,7 @@ EMPTY_QUESTION_NOTICE = "have an empty question, or none; the answer is trained 
 EMPTY_ANSWER_NOTICE = "have an empty answer, which teaches the model to say nothing"
 NO_WEIGHT_NOTICE = "have no value in the column that weight_field names, and get the weight 1"
 WRONG_CHOICES_NOTICE = 'have wrong "choices", which are neither trained nor context; only evaluation scores them'
+PAIR_NOTICE = "are preference pairs, of which only the chosen answer is used"
 
 
 class ParsedRow(NamedTuple):
@@ -48,10 +49,27 @@ def read_row(given: Mapping[str, object], config: RowKeys) -> ParsedRow:
     if problem := getattr(given, "problem", None):
         raise InputError(problem)
     row = _Row(given)
+    if not (config.prompt_field or config.text_field) and pairs.is_only_a_pair(row):
+        row = _Row(pairs.sides_of(given)[0])
+        row.notices.append(PAIR_NOTICE)
     weight = columns.weight_of(config.weight_field, row) if config.weight_field else 1.0
     content = _content(row, config)
     row.notices += [NO_WEIGHT_NOTICE] * (weight is None) + list(map(unread, row.unread_as_typed()))
     return ParsedRow(content, 1.0 if weight is None else weight, row.notices)
+
+
+def read_pair(given: Mapping[str, object], config: RowKeys) -> tuple[ParsedRow, ParsedRow]:
+    """The row with its chosen answer, and with its rejected one."""
+    if problem := getattr(given, "problem", None):
+        raise InputError(problem)
+    if not config.prompt_field:
+        chosen, rejected = pairs.sides_of(given)
+        return read_row(chosen, config), read_row(rejected, config)
+    other = config.model_copy(update={"response_field": config.rejected_field})
+    first, second = read_row(given, config), read_row(given, other)
+    # Neither side has read the other's field.
+    notices = [notice for notice in first.notices if notice in second.notices]
+    return first._replace(notices=notices), second._replace(notices=[])
 
 
 def field_sets(config: RowKeys) -> list[tuple[str, ...]]:
@@ -62,7 +80,7 @@ def field_sets(config: RowKeys) -> list[tuple[str, ...]]:
         return [
             tuple(map(plain_name, columns.columns_of(config.prompt_field) + columns.columns_of(config.response_field)))
         ]
-    return [names for names, _ in _FORMATS]
+    return [*(names for names, _ in _FORMATS), *pairs.FIELD_SETS]
 
 
 def _content(row: _Row, config: RowKeys) -> Content:

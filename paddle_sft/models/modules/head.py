@@ -10,8 +10,33 @@ from paddle import nn
 from paddle.autograd import PyLayer, PyLayerContext
 
 from paddle_sft.kernels.matmul import multiply
-from paddle_sft.kernels.softmax import exponentiate_rows, row_argmax, soft_capped
+from paddle_sft.kernels.softmax import exponentiate_rows, row_argmax, row_divergence, soft_capped
 from paddle_sft.models.shapes import LOGITS_PER_ACCELERATOR_CHUNK, LOGITS_PER_CHUNK
+
+# The logit of a token that a model does not have. Unlike minus infinity, it can be multiplied by a probability of 0.
+NO_TOKEN = -1e9
+
+
+@dataclass(frozen=True)
+class SoftTargets:
+    """The next tokens, and another model's distribution over them."""
+
+    # `[n]`.
+    tokens: paddle.Tensor
+    # That model's logits at some of the `n` positions, with the columns that this rank's head gives.
+    logits: Callable[[slice], paddle.Tensor]
+    temperature: float = 1.0
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def compare(self, logits: paddle.Tensor, chunk: slice, columns: "Columns") -> tuple[paddle.Tensor, paddle.Tensor]:
+        """KL(other, own) at each position, and its gradient by the logits once they are divided by the temperature."""
+        own, other = logits.scale(1 / self.temperature), columns.scored(self.logits(chunk)).scale_(1 / self.temperature)
+        return columns.divergence(own, other), own
+
+
+Targets = paddle.Tensor | SoftTargets
 
 
 class OwnRows(NamedTuple):
@@ -43,24 +68,33 @@ class Head(nn.Layer):
         """`weight` is `[vocab_size, hidden_size]`, and may be the embedding's."""
         super().__init__()
         self.weight, self.cap, self.in_bfloat16, self._rows = weight, cap, False, weight.shape[0]
+        self.adapter_is_off = False
+
+    @property
+    def has_own_rows(self) -> bool:
+        """An adapter may bring its own rows for some tokens."""
+        return hasattr(self, "token_adapter") and not self.adapter_is_off
 
     def forward(
-        self, hidden: paddle.Tensor, targets: paddle.Tensor | None = None
-    ) -> paddle.Tensor | tuple[paddle.Tensor, paddle.Tensor]:
-        """Logits `[n, vocab_size]`; or, given `targets` `[n]`, each position's cross-entropy and likeliest token."""
+        self, hidden: paddle.Tensor, targets: Targets | None = None
+    ) -> paddle.Tensor | tuple[paddle.Tensor, ...]:
+        """Logits `[n, vocab_size]`; or, given `targets` `[n]`, each position's cross-entropy and likeliest token.
+
+        `SoftTargets` add a third result, each position's KL from them.
+        """
         weight, matmul = self.weight, partial(multiply, in_bfloat16=self.in_bfloat16)
         on_cpu, trains = hidden.place.is_cpu_place(), paddle.is_grad_enabled() and not weight.stop_gradient
         weight = weight.astype("float32") if on_cpu and trains else weight
-        # An adapter may bring its own rows for some tokens.
         own = own_logits = None
-        if hasattr(self, "token_adapter") and on_cpu and not trains:
+        if self.has_own_rows and on_cpu and not trains:
             own = self.token_adapter.own_rows(weight)
             own_logits = own.logits(hidden)
-        elif hasattr(self, "token_adapter"):
+        elif self.has_own_rows:
             weight = self.token_adapter(weight)
         product = _Product(matmul, own)
         if targets is not None:
-            return _CrossEntropy.apply(hidden, weight, targets, self.columns(), product, self.cap, own_logits)
+            tokens, soft = (targets.tokens, targets) if isinstance(targets, SoftTargets) else (targets, None)
+            return _CrossEntropy.apply(hidden, weight, tokens, soft, self.columns(), product, self.cap, own_logits)
         if not paddle.is_grad_enabled():
             logits = product.logits(hidden, weight, own_logits)
         elif on_cpu and (own or weight.dtype != hidden.dtype):
@@ -94,6 +128,10 @@ class Columns:
     def total(self, sums: paddle.Tensor) -> paddle.Tensor:
         """From sums over these columns to sums over the vocabulary."""
         return sums
+
+    def divergence(self, own: paddle.Tensor, other: paddle.Tensor) -> paddle.Tensor:
+        """KL(other, own) of two sets of logits, over the vocabulary. `own` becomes its gradient; `other` is spent."""
+        return row_divergence(own, other)
 
     def locate(self, tokens: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
         """Each token's column, and whether it really is among these columns."""
@@ -144,26 +182,31 @@ class _CrossEntropy(PyLayer):
         hidden: paddle.Tensor,
         weight: paddle.Tensor,
         targets: paddle.Tensor,
+        soft: SoftTargets | None,
         columns: Columns,
         product: _Product,
         cap: float | None,
         own_logits: paddle.Tensor | None,
-    ) -> tuple[paddle.Tensor, paddle.Tensor]:
+    ) -> tuple[paddle.Tensor, ...]:
         ctx.own_logits = None if own_logits is None else own_logits.detach()
         ctx.trains = _trains(hidden, weight, targets, own_logits)
-        rows_per_chunk = max(1, _logits_per_chunk(hidden) // columns.count)
+        # A comparison holds three tables of a chunk's size.
+        rows_per_chunk = max(1, _logits_per_chunk(hidden) // columns.count // (3 if soft else 1))
         # Autocast would cast the weight for every chunk, and is off in the backward pass.
         ctx.matmul_dtype = _product_dtype(hidden, weight)
         is_ready = hidden.place.is_cpu_place() or weight.dtype == ctx.matmul_dtype
         ctx.cast_weight = None if is_ready else weight.astype(ctx.matmul_dtype)
         matrix = weight if ctx.cast_weight is None else ctx.cast_weight
         ctx.chunks = [slice(start, start + rows_per_chunk) for start in range(0, len(targets), rows_per_chunk)]
-        ctx.peaks, ctx.totals, losses, predictions = [], [], [], []
+        ctx.peaks, ctx.totals, losses, predictions, divergences = [], [], [], [], []
         for chunk in ctx.chunks:
             # Or two chunks would exist at once.
-            logits = slopes = None
+            logits = slopes = pulls = None
             logits, slopes = _capped(product.logits(hidden, matrix, ctx.own_logits, chunk), cap)
             logits = columns.scored(logits)
+            if soft:
+                divergence, pulls = soft.compare(logits, chunk, columns)
+                divergences.append(divergence)
             peak, best = columns.best(logits)
             column, is_here = columns.locate(targets[chunk])
             gap = paddle.where(is_here, peak - pick(logits, column), paddle.zeros_like(peak))
@@ -172,20 +215,22 @@ class _CrossEntropy(PyLayer):
             ctx.totals.append(total)
             losses.append(gap + total.log())
             predictions.append(best)
-        ctx.last_chunk, ctx.cap = (logits, slopes), cap
+        ctx.last_chunk, ctx.cap, ctx.soft = (logits, slopes, pulls), cap, soft
         ctx.columns, ctx.product, ctx.trains_weight = columns, product, not weight.stop_gradient
         ctx.save_for_backward(hidden, weight, targets)
         best = paddle.concat(predictions)
         ctx.mark_non_differentiable(best)
-        return paddle.concat(losses), best
+        return paddle.concat(losses), best, *([paddle.concat(divergences)] if soft else [])
 
     @staticmethod
-    def backward(ctx: PyLayerContext, loss_grad: paddle.Tensor, _: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
+    def backward(
+        ctx: PyLayerContext, loss_grad: paddle.Tensor, _: paddle.Tensor, *divergence_grad: paddle.Tensor
+    ) -> tuple[paddle.Tensor | None, ...]:
         (hidden, weight, targets), columns, matmul = ctx.saved_tensor(), ctx.columns, ctx.product.matmul
         inputs = hidden.astype(ctx.matmul_dtype)
         matrix, ctx.cast_weight = weight if ctx.cast_weight is None else ctx.cast_weight, None
         # The last chunk's exponentials are still there. In most passes it is the only chunk.
-        (exponentials, slopes), ctx.last_chunk = ctx.last_chunk, (None, None)
+        (exponentials, slopes, pulls), ctx.last_chunk = ctx.last_chunk, (None, None, None)
         hidden_grads, own_grads, weight_grad = [], [], None
         for chunk, peak, total in reversed(list(zip(ctx.chunks, ctx.peaks, ctx.totals, strict=True))):
             if exponentials is None:
@@ -193,6 +238,7 @@ class _CrossEntropy(PyLayer):
                 logits_grad = slopes = None
                 exponentials, slopes = _capped(ctx.product.logits(inputs, matrix, ctx.own_logits, chunk), ctx.cap)
                 exponentials = columns.scored(exponentials)
+                pulls = ctx.soft.compare(exponentials, chunk, columns)[1] if ctx.soft else None
                 exponentiate_rows(exponentials, peak)
             # (softmax - one-hot) * total, in place.
             column, is_here = columns.locate(targets[chunk])
@@ -200,9 +246,11 @@ class _CrossEntropy(PyLayer):
             exponentials.index_put_((paddle.arange(len(total)), column), -one_hot, accumulate=True)
             # The factor of each position goes onto the narrow side of each matmul, unless that would round it.
             factors = (loss_grad[chunk] / total).unsqueeze(1)
-            if ctx.matmul_dtype != paddle.float32:
+            if ctx.matmul_dtype != paddle.float32 or pulls is not None:
                 exponentials, factors = exponentials.multiply_(factors), 1.0
-            logits_grad, exponentials = columns.of_weight(exponentials), None
+            if pulls is not None:
+                exponentials.add_(pulls.multiply_((divergence_grad[0][chunk] / ctx.soft.temperature).unsqueeze(1)))
+            logits_grad, exponentials, pulls = columns.of_weight(exponentials), None, None
             logits_grad = (logits_grad if slopes is None else slopes.multiply_(logits_grad)).astype(ctx.matmul_dtype)
             if ctx.product.own:
                 logits_grad = logits_grad.contiguous()

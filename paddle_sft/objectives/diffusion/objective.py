@@ -33,7 +33,7 @@ _CAUSAL_ONLY = {"top_k": (None, 0, 1), "typical_p": (None, 1), "repetition_penal
 
 
 class SimplexDiffusion(Objective[spans.SpanKeys]):
-    name = FIELD
+    name = examples_of = FIELD
     predicts_next_token = False
     keys = tuple(DiffusionKeys.model_fields)
     example_keys = spans.SpanKeys
@@ -105,6 +105,9 @@ def _check_keys(config: SFTConfig, architecture: ModelSpec) -> None:
     stored = settings_of(architecture) if FIELD in architecture.notes else None
     if stored and config.disable_timestep_embed not in (None, stored.disable_timestep_embed):
         raise SettingError("disable_timestep_embed", "differs from how the model was trained; remove the key")
+    for name in ("teacher_model_name_or_path", "retain_dataset", *["stage"] * (config.stage != "sft")):
+        if getattr(config, name):
+            raise SettingError(name, "needs a model that predicts the next token, which simplex_diffusion does not")
     if architecture.quantization:
         raise SettingError("objective", "simplex_diffusion does not work on a quantized model; use the float one")
     if config.pipeline_parallel_degree > 1:

@@ -1,0 +1,1 @@
+"""Direct preference optimization: learning from a chosen and a rejected answer to the same prompt."""
