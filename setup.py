@@ -50,6 +50,7 @@ setup(
         "cpu": ["paddlepaddle>=3.3.1,<3.4"],
         "gpu": ["paddlepaddle-gpu>=3.3.1,<3.4"],
         "modelscope": ["modelscope>=1.40"],
+        "swanlab": ["swanlab>=0.10.7"],
         "tensorboard": ["tensorboardX"],
         "wandb": ["wandb"],
         "test": [
@@ -61,6 +62,7 @@ setup(
             "pytest-xdist",
             "rouge-score",
             "ruff",
+            "swanlab>=0.10.7",
             "tensorboardX",
             "types-PyYAML",
             "wandb",

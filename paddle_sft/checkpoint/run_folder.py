@@ -28,7 +28,7 @@ _INPUT_KEYS = (
     *("model_name_or_path", "lora_path", "reward_model_name_or_path", "chat_template"),
     *("dataset_name_or_path", "eval_dataset", "test_dataset"),
 )
-_DASHBOARD_PACKAGES = {"visualdl": "visualdl", "tensorboard": "tensorboardX", "wandb": "wandb"}
+_DASHBOARD_PACKAGES = {"visualdl": "visualdl", "tensorboard": "tensorboardX", "wandb": "wandb", "swanlab": "swanlab"}
 
 
 def output_folder(keys: RunKeys) -> Path | None:

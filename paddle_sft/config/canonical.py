@@ -15,6 +15,7 @@ from pydantic.fields import FieldInfo
 from paddle_sft.config.data_sources import SOURCE_KEYS, locate_sets
 from paddle_sft.config.draft import Draft, Given, Unless
 from paddle_sft.config.hub import read_json_object
+from paddle_sft.config.keys import comma_list
 from paddle_sft.config.names import ALIASES, HINTS, NO_OFFLOAD, OPPOSITES, REFUSED
 from paddle_sft.config.problems import shown, typed
 from paddle_sft.config.qlora_names import check_options, from_algorithm, from_bits
@@ -44,6 +45,7 @@ def draft_of(layers: Sequence[Mapping[str, object]], fields: Mapping[str, FieldI
     locate_sets(draft)
     take_lomos_defaults(draft)
     take_upload_names(draft)
+    _take_use_swanlab(draft)
     check_options(draft)
     return draft
 
@@ -184,6 +186,8 @@ _TRANSLATIONS: dict[str, dict[str, Callable[[object], Settings]]] = {
     "`hub_model_id`, with `push_to_hub` unless that is given": {
         "export_hub_model_id": lambda value: {"hub_model_id": value, "push_to_hub": Unless(True)}
     },
+    # `_take_use_swanlab` acts on it, once `report_to` is known.
+    "`swanlab`, added to `report_to`": {"use_swanlab": _switch()},
     "`device: cpu`": {"use_cpu": _switch(device="cpu")},
     "`recompute`": {"recompute_method": lambda _: {"recompute": Unless(True)}},
     "`warmup_ratio` if it is a fraction, and `warmup_steps` otherwise": {
@@ -201,6 +205,17 @@ _TRANSLATIONS: dict[str, dict[str, Callable[[object], Settings]]] = {
 }
 TRANSLATIONS = {name: translate for keys in _TRANSLATIONS.values() for name, translate in keys.items()}
 MEANINGS = {name: meaning for meaning, keys in _TRANSLATIONS.items() for name in keys}
+
+
+def _take_use_swanlab(draft: Draft) -> None:
+    """LLaMA-Factory's configs have it beside `report_to`, even beside `none`. Only a later `report_to` overrules it."""
+    switch, setter = draft.given.get("use_swanlab"), draft.setters.get("report_to")
+    if switch is None or _asks_for_nothing(switch.value, (False,)):
+        return
+    if setter and setter.layer > switch.layer:
+        draft.idle[switch.name] = "report_to decides"
+    elif isinstance(names := comma_list(draft.values.get("report_to") or []), list | tuple):
+        draft.values["report_to"] = [*(name for name in names if name not in ("none", "swanlab")), "swanlab"]
 
 
 def take_lomos_defaults(draft: Draft) -> None:

@@ -150,9 +150,11 @@ class RunKeys(Keys):
         "a checkpoint-N folder, or true for output_dir's newest; unset: a run that was cut resumes",
         union_mode="left_to_right",
     )
-    report_to: list[Literal["visualdl", "tensorboard", "wandb", "all"]] = key([], "dashboards that get the logs")
+    report_to: list[Literal["visualdl", "tensorboard", "wandb", "swanlab", "all"]] = key(
+        [], "dashboards that get the logs"
+    )
     logging_dir: str | None = key(None, "where the dashboards' files go; unset: output_dir/runs")
-    run_name: str | None = key(None, "the run's name in wandb")
+    run_name: str | None = key(None, "the run's name in wandb and SwanLab")
     disable_tqdm: bool = key(False, "no progress bars")
     log_level: Literal["debug", "info", "warning", "error", "critical"] | None = key(
         None, "log only messages of this level and above; unset: info for a command, and Python's own in Python"

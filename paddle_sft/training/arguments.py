@@ -51,7 +51,8 @@ def training_arguments(config: SFTConfig, degrees: Degrees) -> TrainingArguments
         "eval_steps": config.eval_steps or config.logging_steps,
         # It knows no other name of ours, and the trainer makes the optimizer itself.
         "optim": "adamw",
-        "report_to": dashboards(config),
+        # It has no callback for SwanLab, so the trainer adds ours.
+        "report_to": [name for name in dashboards(config) if name != "swanlab"],
         "sharding": config.sharding if degrees.sharding_stage else "",
         "sharding_parallel_degree": degrees.shards if degrees.sharding_stage else -1,
         # Set below, past PaddleNLP's demand that saving and evaluating share one schedule.
