@@ -26,7 +26,8 @@ RESULT_FILES = (
 )
 _INPUT_KEYS = (
     *("model_name_or_path", "lora_path", "reward_model_name_or_path", "chat_template"),
-    *("dataset_name_or_path", "eval_dataset", "test_dataset"),
+    *("teacher_model_name_or_path", "ref_model_name_or_path"),
+    *("dataset_name_or_path", "eval_dataset", "test_dataset", "retain_dataset"),
 )
 _DASHBOARD_PACKAGES = {"visualdl": "visualdl", "tensorboard": "tensorboardX", "wandb": "wandb", "swanlab": "swanlab"}
 

@@ -17,7 +17,7 @@ from paddle_sft.config.draft import Draft, Given, Unless
 from paddle_sft.config.hub import read_json_object
 from paddle_sft.config.keys import comma_list
 from paddle_sft.config.names import ALIASES, HINTS, NO_OFFLOAD, OPPOSITES, REFUSED
-from paddle_sft.config.problems import shown, typed
+from paddle_sft.config.problems import SettingError, shown, typed
 from paddle_sft.config.qlora_names import check_options, from_algorithm, from_bits
 from paddle_sft.config.upload_names import take_upload_names
 from paddle_sft.config.yaml_text import nested
@@ -46,6 +46,7 @@ def draft_of(layers: Sequence[Mapping[str, object]], fields: Mapping[str, FieldI
     take_lomos_defaults(draft)
     take_upload_names(draft)
     _take_use_swanlab(draft)
+    _check_named_loss(draft)
     check_options(draft)
     return draft
 
@@ -188,6 +189,8 @@ _TRANSLATIONS: dict[str, dict[str, Callable[[object], Settings]]] = {
     },
     # `_take_use_swanlab` acts on it, once `report_to` is known.
     "`swanlab`, added to `report_to`": {"use_swanlab": _switch()},
+    # `_check_named_loss` judges them, once `stage` is known.
+    "nothing: they must be `nll` in SFT, and `sigmoid` in DPO": dict.fromkeys(["loss_type", "pref_loss"], lambda _: {}),
     "`device: cpu`": {"use_cpu": _switch(device="cpu")},
     "`recompute`": {"recompute_method": lambda _: {"recompute": Unless(True)}},
     "`warmup_ratio` if it is a fraction, and `warmup_steps` otherwise": {
@@ -216,6 +219,18 @@ def _take_use_swanlab(draft: Draft) -> None:
         draft.idle[switch.name] = "report_to decides"
     elif isinstance(names := comma_list(draft.values.get("report_to") or []), list | tuple):
         draft.values["report_to"] = [*(name for name in names if name not in ("none", "swanlab")), "swanlab"]
+
+
+def _check_named_loss(draft: Draft) -> None:
+    is_dpo = str(draft.values.get("stage")).lower() == "dpo"
+    built = "sigmoid" if is_dpo else "nll"
+    for name in ("loss_type", "pref_loss"):
+        value = draft.value_given(name)
+        if name == "pref_loss" and value and not is_dpo:
+            draft.idle[name] = "it belongs to stage dpo"
+        elif value != [built] and not _asks_for_nothing(value, (built,)):
+            other = "" if is_dpo else "; for DPO, set stage to dpo"
+            draft.problems.append(SettingError(name, f"only {built} is supported in this stage{other}"))
 
 
 def take_lomos_defaults(draft: Draft) -> None:

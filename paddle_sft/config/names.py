@@ -40,7 +40,8 @@ ALIASES = {
         "lora_warmup_ratio": "hf_warmup",
         "new_special_tokens": "additional_special_tokens",
         "output_dir": "export_dir",
-        "run_name": "tag",
+        "run_name": "tag swanlab_run_name swanlab_experiment_name",
+        "logging_dir": "swanlab_logdir",
         "dpo_beta": "beta pref_beta",
         "ref_model_name_or_path": "ref_model",
         "tensor_parallel_degree": "tensor_model_parallel_size",
@@ -112,7 +113,7 @@ _HINTS = {
     "num_prefix_tokens ssa_group_size_ratio aistudio_repo_private aistudio_repo_license expert_max_capacity "
     "expert_min_capacity pdc_download_timeout split_inputs_sequence_dim fuse_sequence_parallel_allreduce "
     "use_bnb_nested_quant bnb_4bit_quant_type bnb_4bit_quant_storage quantization_method quantization_type "
-    "double_quantization overwrite_hub_revision pref_loss "
+    "double_quantization overwrite_hub_revision "
     "num_samples_each_epoch ray_scope project tpu_metrics_debug fsdp_min_num_params "
     "fsdp_transformer_layer_cls_to_wrap",
 }
@@ -212,6 +213,16 @@ _REFUSED: dict[str, dict[str, tuple[object, ...]]] = {
     "a secret is never a setting, since settings are saved; use WANDB_API_KEY, HTTPS_PROXY or HF_TOKEN": dict.fromkeys(
         ["wandb_api_key", "wandb_http_proxy", "hf_hub_token", "hub_token", "push_to_hub_token", "ms_hub_token"], ()
     ),
+    "a secret is never a setting, since settings are saved; use `swanlab login` or SWANLAB_API_KEY": {
+        "swanlab_api_key": ()
+    },
+    "SwanLab reads this from the environment; set SWANLAB_PROJ_NAME, SWANLAB_WORKSPACE or SWANLAB_MODE there": {
+        **dict.fromkeys(["swanlab_project", "swanlab_workspace"], ()),
+        "swanlab_mode": ("cloud", "online"),
+    },
+    "Lark notices are not supported, and a secret is never a setting; remove the key": dict.fromkeys(
+        ["swanlab_lark_webhook_url", "swanlab_lark_secret"], ()
+    ),
     "a checkpoint is always resumed whole; to start anew from it, give it as model_name_or_path": {
         **dict.fromkeys(
             ["ignore_data_skip", "save_only_model", "ignore_load_lr_and_optim", "ignore_save_lr_and_optim"], _OFF
@@ -236,8 +247,7 @@ _REFUSED: dict[str, dict[str, tuple[object, ...]]] = {
         **dict.fromkeys(["task_name", "label_names"], ()),
         "past_index": (-1,),
     },
-    "only supervised tuning with the cross-entropy is supported": {
-        "loss_type": ("nll",),
+    "only the plain cross-entropy is supported": {
         "label_smoothing_factor": (0.0,),
         "use_dft_loss": _OFF,
     },

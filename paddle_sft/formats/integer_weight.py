@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -35,7 +35,9 @@ class IntegerWeight:
         return ((levels - zeros) * self.scales[:, None]).reshape(self.codes.shape)
 
     def columns(self: W, outputs: slice) -> W:
-        parts = {name: own[:, outputs] if isinstance(own, np.ndarray) else own for name, own in vars(self).items()}
+        parts: dict[str, Any] = {
+            name: own[:, outputs] if isinstance(own, np.ndarray) else own for name, own in vars(self).items()
+        }
         return type(self)(**parts)
 
     def stored(self, dtype: str) -> dict[str, np.ndarray]:

@@ -59,6 +59,7 @@ from paddle_sft.training.run import Run
 from paddle_sft.training.run_state import RunState
 from paddle_sft.training.stepper import Stepper
 from paddle_sft.training.stopping import StopRequest
+from paddle_sft.training.swanlab_logs import add_swanlab
 
 
 class DecoderBackend:
@@ -137,6 +138,7 @@ class DecoderBackend:
         self._evaluation = Evaluation(trainer, objective_loss, self._hooks, self._progress, self.stop, self._retention)
         self._state = RunState(KeepBest(config, self._evaluation.set_names()))
         trainer.remove_callback(PrinterCallback if config.disable_tqdm else ProgressCallback)
+        add_swanlab(trainer, config)
         if topology.is_main:
             trainer.add_callback(self._progress)
             if folder := output_folder(config):

@@ -108,17 +108,19 @@ class Stepper:
             emit(trainer, "on_load_data_end", inputs=inputs)
         if self._pipeline:
             return
-        self._loss.running = one, self._may_change_inputs(), self._record
         if not one.loss_weight:
-            return self._run_filler(inputs)
+            return self._run_filler(one, inputs)
+        self._loss.running = one, self._may_change_inputs(), self._record
         uses, control = scale.uses if scale else 0, {"step_control": index} if self._takes_step_control else {}
         share = trainer.training_step(self._update.model, inputs, **control)
         self._record.shares.append(_checked_share(share, "training_step").detach())
         if scale and scale.uses == uses:
             raise InputError("training_step: under fp16, it must call self.scaler.scale(loss).backward()")
 
-    def _run_filler(self, inputs: Inputs) -> None:
+    def _run_filler(self, one: ForwardPass, inputs: Inputs) -> None:
         """Hooks do not see it, but under stage 3 a rank must call the model as often as the others do."""
+        # What it would log goes nowhere.
+        self._loss.running = one, self._may_change_inputs(), StepLosses(self._model.topology, 0, [], False)
         with self._trainer.autocast_smart_context_manager():
             if self._model.topology.degrees.sharding_stage == 3:
                 loss = self._trainer.compute_loss(self._update.model, {**inputs, "num_items_in_batch": 1.0})

@@ -24,6 +24,7 @@ from paddle_sft.training.collated import LOSS_WEIGHT, Batches, Inputs, Source, S
 from paddle_sft.training.datasets import collators_of
 from paddle_sft.training.stock.rows import collate_packs, holds_rows, packed, stock_settings
 from paddle_sft.training.stopping import StopRequest
+from paddle_sft.training.swanlab_logs import add_swanlab
 
 
 class StockBackend:
@@ -82,6 +83,7 @@ class StockBackend:
             given.get("tokenizer"), return_tensors="np"
         )
         self._paddlenlp.__init__(args=arguments, **given)
+        add_swanlab(trainer, self._rows_config)
 
     def _source(self, dataset: Any, batch_size: int, config: SFTConfig, own: Any = None) -> Source:
         if dataset is None:
