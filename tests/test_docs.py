@@ -4,6 +4,7 @@ import io
 import re
 import shlex
 import shutil
+from itertools import pairwise
 
 import pytest
 
@@ -14,7 +15,7 @@ from paddle_sft.config.sources import read_config
 from tests.support import toys
 from tests.support.running import ROOT, flags, make_trainer, run_python
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "README_zh.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 RECIPES = sorted((ROOT / "configs").rglob("*.yaml"))
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
@@ -38,6 +39,11 @@ def workplace(tiny, tmp_path, monkeypatch):
         (tmp_path / folder).mkdir(parents=True, exist_ok=True)
         for name, part in zip(names.split(), (rows[:20], rows[20:23]), strict=True):
             toys.write_rows(tmp_path / folder / f"{name}.jsonl", part)
+    pairs = [{"prompt": a["question"], "chosen": a["answer"], "rejected": b["answer"]} for a, b in pairwise(rows[:21])]
+    toys.write_rows(tmp_path / "pairs.jsonl", pairs)
+    toys.write_rows(tmp_path / "chats.jsonl", rows[36:40])
+    (tmp_path / "docs").mkdir()
+    shutil.copy(ROOT / "docs/tickets.csv", "docs")
     (tmp_path / "data/wikitext2").mkdir()
     for name, part in {
         "wiki.txt": rows[:9],

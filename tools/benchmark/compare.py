@@ -10,7 +10,7 @@ import statistics
 import sys
 import tempfile
 import time
-from itertools import cycle, islice
+from itertools import cycle, islice, pairwise
 
 from contest import OURS, Contestant, check_agreement, hold, print_rows, start_with_all_threads
 from real_size import RealSize, print_estimate
@@ -22,7 +22,7 @@ from paddle_sft.data.prompts import encode_prompts
 from paddle_sft.loading.description import model_source
 from paddle_sft.models.shapes import linear_shapes
 
-ROWS_PER_STEP = 8
+ROWS_PER_STEP, PAIRS_PER_STEP = 8, 4
 SPLITS = [{"rows_per_batch": rows} for rows in (1, 2, 4)]
 
 
@@ -69,6 +69,27 @@ class Benchmark:
         peer = Contestant("TRL with peft", ".venv-trl", "torch_peers.py", "trl_trainer", {"lora": True})
         # The two draw different first values for the adapter.
         self._train("LoRA", {"lora": True}, [self._best(peer, SPLITS)], 1e-2)
+
+    def dpo(self) -> None:
+        """The rejected answer is the next row's. The two must agree on the chosen answers' log-probability."""
+        pairs = [
+            {
+                "prompt": [{"role": "user", "content": row["question"]}],
+                "chosen": [{"role": "assistant", "content": row["answer"]}],
+                "rejected": [{"role": "assistant", "content": other["answer"]}],
+            }
+            for row, other in pairwise(self.rows[:200])
+        ]
+        steps = [pairs[n * PAIRS_PER_STEP :][:PAIRS_PER_STEP] for n in range(self.options.rounds + 1)]
+        tokens = [PackedDataset(step, self.tokenizer, stage="dpo").stat()["tokens"] for step in steps]
+        own = {"model": self.model, "steps": steps, "learning_rate": 5e-6, "stage": "dpo", "lora": True}
+        run = own | {"tokens": tokens, "check": "logps/chosen"}
+        peer = self._best(Contestant("TRL with peft", ".venv-trl", "torch_peers.py", "trl_trainer", run), SPLITS)
+        reports = hold([Contestant(OURS, None, "ours.py", "train", run), peer], self.options.rounds)
+        print_rows("DPO with LoRA", reports)
+        print_estimate(own, reports)
+        # TRL also trains the newline that follows an answer's end token.
+        check_agreement(reports, 2e-2)
 
     def generate(self) -> None:
         prompts = [prompt.ids for prompt in encode_prompts(self.rows[:16], self.tokenizer, SFTConfig(), 2048)]
@@ -147,7 +168,7 @@ class Benchmark:
     def _work_of_token(self) -> float:
         """Operations of the linear layers and the head, both ways. Attention and skipped tokens do not count."""
         from paddle_sft.data.batch import Batch, slice_by_tokens
-        from paddle_sft.objectives.causal_lm import model_inputs
+        from paddle_sft.objectives.causal_lm import tokens_of
         from paddle_sft.parallel.device import training_tokens_per_pass
 
         limit = training_tokens_per_pass(SFTConfig(max_tokens_per_pass=self.options.max_tokens_per_pass))
@@ -155,7 +176,7 @@ class Benchmark:
         passes = [Batch.of([step[i] for i in members]) for step in steps for members in slice_by_tokens(step, limit)]
         body = sum(shape.inputs * shape.outputs for shape in linear_shapes(self.architecture).values())
         head = self.architecture.vocab_size * self.architecture.hidden_size
-        work = sum(body * len(model_inputs(one, lean=True)[0]) + head * len(one.targets) for one in passes)
+        work = sum(body * len(tokens_of(one, lean=True).ids) + head * len(one.targets) for one in passes)
         return 6 * work / sum(len(one.input_ids) for one in passes)
 
 

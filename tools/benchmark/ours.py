@@ -14,7 +14,8 @@ from paddle_sft.data.readers import FileRows
 from paddle_sft.loading.description import model_source
 
 
-def train(model, steps, learning_rate, **settings):
+def train(model, steps, learning_rate, tokens=None, check="loss", **settings):
+    tokens = tokens or [sum(len(row["input_ids"]) for row in step) for step in steps]
     start_paddle()
     from paddlenlp.trainer import TrainerCallback
 
@@ -25,7 +26,7 @@ def train(model, steps, learning_rate, **settings):
             turns.restart_clock()
 
         def on_log(self, args, state, control, logs, **others):
-            turns.end_turn(sum(len(row["input_ids"]) for row in steps[state.global_step - 1]), logs["loss"])
+            turns.end_turn(tokens[state.global_step - 1], logs[check])
 
     constant = {"learning_rate": learning_rate, "lr_scheduler_type": "constant", "no_shuffle": True, "logging_steps": 1}
     config = SFTConfig(**{"per_device_train_batch_size": len(steps[0]), **constant, **settings})

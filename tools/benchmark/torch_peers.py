@@ -46,31 +46,36 @@ def bare_loop(model, steps, learning_rate, rows_per_batch, lora=False, dtype="fl
         turns.end_turn(sum(len(row["input_ids"]) for row in rows), step_loss)
 
 
-def trl_config(bf16=False, **settings):
+def trl_config(bf16=False, kind="SFTConfig", **settings):
     import trl
 
     quiet = {"save_strategy": "no", "report_to": [], "disable_tqdm": True, "use_cpu": DEVICE == "cpu"}
-    return trl.SFTConfig(tempfile.gettempdir(), bf16=bf16, gradient_checkpointing=False, **quiet, **settings)
+    return getattr(trl, kind)(tempfile.gettempdir(), bf16=bf16, gradient_checkpointing=False, **quiet, **settings)
 
 
-def trl_trainer(model, steps, learning_rate, rows_per_batch, lora=False, bf16=False):
+def trl_trainer(
+    model, steps, learning_rate, rows_per_batch, lora=False, bf16=False, stage="sft", tokens=None, check="loss"
+):
     import trl
+
+    tokens = tokens or [sum(len(row["input_ids"]) for row in step) for step in steps]
 
     class Turns(transformers.TrainerCallback):
         def on_log(self, args, state, control, logs, **others):
-            turns.end_turn(sum(len(row["input_ids"]) for row in steps[state.global_step - 1]), logs["loss"])
+            turns.end_turn(tokens[state.global_step - 1], logs[check])
 
-    class InOrder(trl.SFTTrainer):
+    class InOrder(getattr(trl, f"{stage.upper()}Trainer")):
         def _get_train_sampler(self, *arguments):
             return torch.utils.data.SequentialSampler(self.train_dataset)
 
+    schedule = {"learning_rate": learning_rate, "lr_scheduler_type": "constant", "logging_steps": 1}
     split = {
         "per_device_train_batch_size": rows_per_batch,
         "gradient_accumulation_steps": len(steps[0]) // rows_per_batch,
     }
     InOrder(
         load(model),
-        trl_config(bf16, learning_rate=learning_rate, lr_scheduler_type="constant", logging_steps=1, **split),
+        args=trl_config(bf16, f"{stage.upper()}Config", **schedule, **split),
         train_dataset=datasets.Dataset.from_list([row for step in steps for row in step]),
         peft_config=lora_config() if lora else None,
         callbacks=[Turns()],
