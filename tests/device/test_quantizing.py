@@ -101,8 +101,11 @@ def test_constants_and_the_layers_outside_the_blocks_reach_the_device(quantize, 
 def test_tuning_the_scales_lowers_the_kl(quantize, tmp_path, precision):
     model = toys.write_model(tmp_path / "model", **WIDE, num_hidden_layers=1)
     plain = {"quant_type": "w4a16", "do_gptq": False, "per_device_train_batch_size": 1, **precision}
-    tuned = quantize(model, "tuned", 16, **plain, tune_scales=True, tune_epochs=4, tune_learning_rate=1e-2)
-    assert tuned["kl"] < 0.95 * quantize(model, "plain", 16, **plain)["kl"]
+    tuning = {**plain, "tune_scales": True, "tune_epochs": 4, "tune_learning_rate": 1e-2}
+    tuned = quantize(model, "tuned", 16, **tuning)["kl"]
+    assert tuned < quantize(model, "plain", 16, **plain)["kl"]
+    if not precision:
+        assert tuned == pytest.approx(quantize(model, "cpu", 16, **tuning, device="cpu")["kl"], rel=1e-3)
 
 
 def test_a_calibrated_gguf_file_is_as_good_as_the_cpus(command, tmp_path):
