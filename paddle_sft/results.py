@@ -1,4 +1,4 @@
-"""What `perplexity`, `merge`, `quantize` and `export` return, and their commands print with `--json`: plain dicts."""
+"""What `perplexity`, `merge`, `quantize`, `export` and a comparison give, and `--json` prints: plain dicts."""
 
 from typing import Literal, NamedTuple, TypedDict
 
@@ -67,6 +67,38 @@ class PerplexityResult(_Scored):
 
     format_version: int
     results: list[PerplexityRow]
+
+
+class Difference(TypedDict):
+    """One metric of a model, less that of the first model."""
+
+    difference: float
+    difference_ci95: Interval
+    # The rows that it rests on. It is 0 for a metric that is no sum over rows, which has no interval or verdict.
+    groups: int
+    verdict: str | None
+
+
+class ComparedModel(TypedDict):
+    model: str
+    # What `eval` gives for this model alone.
+    metrics: dict[str, float]
+    ci95: dict[str, Interval]
+    versus_first: dict[str, Difference] | None
+
+
+class AnswerComparison(TypedDict):
+    """What `eval` gives for several models."""
+
+    format_version: int
+    results: list[ComparedModel]
+    # The names of the metrics that judge the models, as opposed to counting rows or seconds.
+    compared: list[str]
+    # The prompts that every model answered, and how many of them got different answers.
+    prompts: int
+    differing_prompts: int
+    # The page, if there is an `output_dir`.
+    report: str | None
 
 
 class MergeResult(TypedDict):
@@ -145,6 +177,16 @@ class ExportResult(Change):
     checked_in: str
     prompt_tokens_match: bool
     stop_tokens_match: bool
+
+
+class Confusion(NamedTuple):
+    """Which label was taken for which."""
+
+    # The JSON field that holds the label. None if the label is the whole answer.
+    field: str | None
+    labels: list[str]
+    # `[true label][given label]`. One more column counts the answers that are no label.
+    counts: list[list[int]]
 
 
 class ChangedRows(NamedTuple):

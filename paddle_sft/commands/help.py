@@ -9,7 +9,7 @@ from paddle_sft.config.settings import SECTIONS
 PURPOSES = {
     "train": "fine-tune a model on a data file",
     "inspect": "show what a run would train on, token for token, without loading the model",
-    "eval": "loss, perplexity, accuracy, sampled answers and task scores of a model",
+    "eval": "judge a model by its loss, answers, tool calls or a task; of several, compare them",
     "ppl": "perplexity of one or more models on text or chat files, with intervals",
     "generate": "answer --prompt TEXT or each row of --eval_dataset; with neither, chat",
     "merge": "fold the adapter --lora_path into its base, and save a plain model",

@@ -11,10 +11,12 @@ from paddle_sft.commands.chat import chat
 from paddle_sft.commands.process import COMMAND_LINE
 from paddle_sft.config.settings import SFTConfig
 from paddle_sft.files import JsonObject
+from paddle_sft.reports.comparison import comparison_text
 from paddle_sft.reports.data_text import render_survey
 from paddle_sft.reports.perplexity import as_plain_text
 from paddle_sft.reports.quantization_page import export_text, summary_text
-from paddle_sft.results import MergeResult, QuantizationResult
+from paddle_sft.results import AnswerComparison, MergeResult, QuantizationResult
+from paddle_sft.workflows.compare import compare
 from paddle_sft.workflows.evaluate import Metrics, evaluate
 from paddle_sft.workflows.export import export
 from paddle_sft.workflows.generate import answer_prompts
@@ -35,6 +37,10 @@ class Command(NamedTuple):
 
 def _train(config: SFTConfig) -> Metrics | QuantizationResult:
     return (quantize if config.asks_to_quantize else train)(config, caller=COMMAND_LINE)
+
+
+def _evaluate(config: SFTConfig) -> Metrics | AnswerComparison:
+    return (compare if config.compare_with else evaluate)(config, COMMAND_LINE)
 
 
 def _generate(config: SFTConfig) -> JsonObject:
@@ -86,7 +92,9 @@ def _quickstart_text(result: JsonObject) -> str:
 COMMANDS = {
     "train": Command(_train, lambda result: summary_text(result) if "quant_type" in result else _metrics_text(result)),
     "inspect": Command(inspect, _survey_text),
-    "eval": Command(partial(evaluate, caller=COMMAND_LINE), _metrics_text),
+    "eval": Command(
+        _evaluate, lambda result: comparison_text(result) if "results" in result else _metrics_text(result)
+    ),
     "ppl": Command(partial(perplexity, caller=COMMAND_LINE), lambda result: as_plain_text(result["results"])),
     "generate": Command(_generate, _answers_text),
     "merge": Command(partial(merge, caller=COMMAND_LINE), _merge_text),

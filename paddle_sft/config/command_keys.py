@@ -33,7 +33,7 @@ _NOT_QUANTIZING = {"show", *_ROUNDING, *_TRAINING, *_DASHBOARDS, *_ANSWERING, *S
 _SCHEMES = {"quant_type", "group_size", "weight_quant_method", "symmetric", "act_quant_method", "max_ppl_increase"}
 _UNUSED = {
     "train": {"prompt", "show", *_WINDOWS},
-    "eval": {"prompt", *_SCORING_ONLY, *_WINDOWS},
+    "eval": {"prompt", *_SCORING_ONLY, *_WINDOWS} - {"compare_with"},
     "ppl": {*_SCORING_ONLY, *_DASHBOARDS, *_ANSWERING, *SamplingKeys.model_fields},
     "generate": {*_SCORING_ONLY, *_DASHBOARDS, *_WINDOWS, *_ANSWERING} - {"eval_with_do_generation"},
     "quantize": _NOT_QUANTIZING,
@@ -59,6 +59,12 @@ _REQUESTS = {
 _SCHEDULE_OF = {"num_cycles": "cosine", "lr_end": "polynomial", "power": "polynomial"}
 
 
+def answers_rows(config: SFTConfig) -> bool:
+    """Several models are compared by their answers, unless `eval_with_do_generation` is turned off."""
+    is_unset = "eval_with_do_generation" not in config.model_fields_set
+    return config.eval_with_do_generation or (is_unset and bool(config.compare_with))
+
+
 def unused_keys(command: str, config: SFTConfig) -> dict[str, str]:
     """The keys that were changed from their defaults and that this run does not use, each with the reason."""
     unused = _UNUSED.get(command, set())
@@ -79,7 +85,9 @@ def unused_keys(command: str, config: SFTConfig) -> dict[str, str]:
     else:
         unused = unused | {"save_dtype"} | (_QUANTIZING if config.gguf_type in ("f32", "f16", "bf16") else set())
     reasons = dict.fromkeys(unused, f"this run of `{command}` does not use it")
-    if command in ("train", "eval") and not (config.eval_with_do_generation or config.eval_task or config.do_predict):
+    if command == "eval" and config.compare_with:
+        reasons |= dict.fromkeys(_DASHBOARDS, "a comparison of models is not sent to a dashboard")
+    if command in ("train", "eval") and not (answers_rows(config) or config.eval_task or config.do_predict):
         reasons = dict.fromkeys(_DECODING, "nothing is generated without eval_with_do_generation") | reasons
     if config.tune_scales is False:
         reasons = dict.fromkeys(["tune_step", "tune_epochs", "tune_learning_rate"], "tune_scales is off") | reasons
@@ -100,10 +108,12 @@ def unmet_requests(command: str, config: SFTConfig, flagged: Collection[str]) ->
     One config file serves several commands, so such a key in a file is only logged. It is an error as a flag, and in
     a file that quantizes and asks for answers too.
     """
-    if config.compare_with and command != "ppl":
-        yield SettingError(
-            "compare_with", f"{command} takes one model_name_or_path and no compare_with; only ppl compares models"
-        )
+    if config.compare_with and command not in ("eval", "ppl"):
+        problem = f"{command} takes one model_name_or_path and no compare_with; only eval and ppl compare models"
+        yield SettingError("compare_with", problem)
+    if config.compare_with and command == "eval" and config.do_predict:
+        problem = "is for one model; to compare several, remove it and give the rows as eval_dataset"
+        yield SettingError("do_predict", problem)
     quantizes = command == "quantize" or (command == "train" and config.asks_to_quantize)
     unused = unused_keys(command, config)
     if command != "export" and "export_format" in flagged and config.export_format not in (None, "huggingface"):

@@ -10,14 +10,18 @@ from paddle_sft.config.keys import Clash, Keys, key
 class EvaluationKeys(Keys):
     """Evaluation and the best model"""
 
-    eval_with_do_generation: bool = key(False, "also answer each evaluation row, and score the answers")
+    eval_with_do_generation: bool = key(
+        False, "also answer each evaluation row, and score the answers; on for `eval` of several models"
+    )
     save_generation_output: bool = key(True, "write the answers to output_dir/generated_output.json")
     do_predict: bool = key(False, "answer the test rows, which need no answer of their own")
     test_dataset: str | None = key(None, "the rows of do_predict; unset: the data folder's test file, or eval_dataset")
     eval_on_start: bool | None = key(
         None, "evaluate before training, and log it; unset: do so for the report only, if the run evaluates later"
     )
-    metric_for_best_model: str | None = key(None, "such as loss, rougel or NAME_ppl; unset: loss, if a key needs one")
+    metric_for_best_model: str | None = key(
+        None, "such as loss, tool_call_accuracy, macro_f1 or NAME_ppl; unset: loss, if a key needs one"
+    )
     greater_is_better: bool | None = key(None, "unset: true unless the metric is a loss or a perplexity")
     load_best_model_at_end: bool = key(False, "make the best evaluated step the final model")
     load_states_in_eval_from_model_path: bool = key(
@@ -95,7 +99,9 @@ class TaskKeys(Keys):
 class PerplexityKeys(Keys):
     """Perplexity reports"""
 
-    compare_with: list[str] = key([], "more models for `ppl`; so are all but the first in a list as model_name_or_path")
+    compare_with: list[str] = key(
+        [], "more models for `eval` or `ppl`; so are all but the first in a list as model_name_or_path"
+    )
     stride: int | None = key(None, "tokens between the starts of two windows of a text; unset: max_length", gt=0)
     max_tokens: int | None = key(None, "use only the first N tokens of each file; of rows, whole ones", gt=1)
 

@@ -13,14 +13,18 @@ from paddle_sft.datasets.packed import PackedDataset
 from paddle_sft.errors import InputError
 from paddle_sft.evaluation.batches import Collator, EvaluationBatches, OwnBatches, packed_batches
 from paddle_sft.evaluation.generation import answer_records, sample_answers
+from paddle_sft.evaluation.intervals import Ratio
+from paddle_sft.evaluation.judging.judge import Judge, Sample
+from paddle_sft.evaluation.judging.tally import Tally
 from paddle_sft.evaluation.loss import ExampleScores, padded_table
 from paddle_sft.evaluation.scoring import Scorer
 from paddle_sft.evaluation.sets import ChoiceQuestions, EvaluationSet
 from paddle_sft.evaluation.tasks import get_task, score_answers
 from paddle_sft.loading.model import LanguageModel
 from paddle_sft.objectives.base import AnswerSampler
-from paddle_sft.objectives.registry import objective_of
+from paddle_sft.objectives.registry import objective_of, row_length
 from paddle_sft.parallel.device import tokens_per_pass
+from paddle_sft.results import Confusion
 
 
 @dataclass
@@ -28,14 +32,29 @@ class SetResult:
     rows: EvaluationSet
     # Without a prefix.
     metrics: dict[str, float] = field(default_factory=dict)
+    # The metrics of answers and choices, as sums for each row.
+    by_row: dict[str, Ratio] = field(default_factory=dict)
+    confusions: list[Confusion] = field(default_factory=list)
     scores: ExampleScores | None = None
-    # A record for each generated answer, and each multiple-choice question.
+    # A record for each row that was answered, and each multiple-choice question.
     answers: list[dict[str, Any]] = field(default_factory=list)
     # What a task wants written: name -> text.
     files: dict[str, str] = field(default_factory=dict)
     # `[rows, longest]`, padded with -100.
     predictions: Any = None
     labels: np.ndarray | None = None
+
+    def add(self, ratios: Mapping[str, Ratio]) -> None:
+        self.by_row |= ratios
+        self.metrics |= {name: ratio.value for name, ratio in ratios.items()}
+
+    def turns(self) -> list[dict[str, Any]]:
+        """A record for each prompt that was answered: of a row, first those of its earlier calls."""
+        return [
+            {"file": record["file"], "line": record["line"], **turn}
+            for record in self.answers
+            for turn in [*record.get("earlier_calls", ()), record]
+        ]
 
 
 class Predictions(EvalPrediction):
@@ -46,10 +65,13 @@ class Predictions(EvalPrediction):
     answers: list[str]
     # The row of each answer; without answers, of each prediction. It is empty for a `PackedDataset` or a loader.
     rows: list[Any]
+    # All that was measured on the set. It is not public.
+    result: SetResult
 
     @classmethod
     def of(cls, result: SetResult) -> "Predictions":
         made, rows = cls(result.predictions, result.labels), result.rows
+        made.result = result
         made.set_name, made.answers = rows.name, [answer["output"] for answer in result.answers]
         predicted = list(result.scores.outputs) if result.scores else []
         if made.answers:
@@ -75,8 +97,8 @@ class Evaluator:
         result = SetResult(rows)
         if (batches := self.batches_of(rows)) is not None:
             self._measure_loss(result, batches, keeps_predictions and not rows.prompts)
-        if rows.prompts:
-            self._answer_in_each_way(result, keeps_predictions)
+        if rows.judge:
+            self._answer_in_each_way(result, rows.judge, keeps_predictions)
         if rows.choices:
             self._choose(result, rows.choices)
         result.answers = [result.answers[index] for index in np.argsort(rows.positions)]
@@ -105,8 +127,11 @@ class Evaluator:
     def _choose(self, result: SetResult, questions: ChoiceQuestions) -> None:
         scores = self.scorer.score(self._batches(questions.options), False, "choice")
         picks = questions.picks(scores.losses)
-        result.metrics["choice_accuracy"] = questions.accuracy(picks)
-        result.metrics["choice_accuracy_norm"] = questions.accuracy(questions.picks(scores.losses / scores.tokens))
+        positions, tally = result.rows.positions[-len(picks) :], Tally(len(result.rows.rows))
+        for suffix, chosen in (("", picks), ("_norm", questions.picks(scores.losses / scores.tokens))):
+            for position, row, pick in zip(positions, questions.rows, chosen, strict=True):
+                tally.add(f"choice_accuracy{suffix}", position, position, pick == int(row["label"]))
+        result.add(tally.ratios)
         records = [
             {
                 "output": str(row["choices"][pick]),
@@ -118,40 +143,70 @@ class Evaluator:
             for row, pick in zip(questions.rows, picks, strict=True)
         ]
         if self.config.eval_task:
-            self._add_scores(result, questions.rows, [[record["output"]] for record in records], records)
+            self._add_scores(result, questions.rows, positions, [[record["output"]] for record in records], records)
         result.answers += records
 
-    def _answer_in_each_way(self, result: SetResult, keeps_predictions: bool) -> None:
+    def _answer_in_each_way(self, result: SetResult, judge: Judge, keeps_predictions: bool) -> None:
         """Each sampler of the objective has its metrics. The plain names, and the answers, are the last one's."""
         for prefix, sampler in objective_of(self.config).samplers(self.model, self.config).items():
-            self._answer(own := SetResult(result.rows), keeps_predictions, sampler)
+            self._answer(own := SetResult(result.rows), judge, keeps_predictions, sampler)
             result.metrics |= own.metrics | {prefix + name: value for name, value in own.metrics.items()}
-        result.answers, result.files = own.answers, own.files
+            result.by_row |= own.by_row | {prefix + name: ratio for name, ratio in own.by_row.items()}
+        result.answers, result.files, result.confusions = own.answers, own.files, own.confusions
         result.predictions, result.labels = own.predictions, own.labels
 
-    def _answer(self, result: SetResult, keeps_predictions: bool, sampler: AnswerSampler) -> None:
-        prompts, tokenizer = result.rows.prompts, self.tokenizer
-        tokens = sample_answers(self.model, tokenizer, prompts, self.config, self.config.num_samples, sampler=sampler)
-        texts = [
-            [tokenizer.decode(answer, self.config.skip_special_tokens) for answer in answers] for answers in tokens
-        ]
+    def _answer(self, result: SetResult, judge: Judge, keeps_predictions: bool, sampler: AnswerSampler) -> None:
+        config, tokenizer, prompts = self.config, self.tokenizer, [case.prompt for case in judge.cases]
+        tokens = sample_answers(self.model, tokenizer, prompts, config, config.num_samples, sampler=sampler)
+        texts = [[tokenizer.decode(answer, config.skip_special_tokens) for answer in answers] for answers in tokens]
         records = answer_records(prompts, texts)
-        self._add_scores(result, result.rows.questions, texts, records)
-        result.answers += records
+        self._add_judgement(result, judge, tokens, records)
+        # All else sees one answer a row: its last.
+        count, rows = len(result.rows.prompts), [case.row for case in judge.cases]
+        self._add_scores(result, result.rows.questions, rows[:count], texts[:count], records[:count])
+        last_of_row = dict(zip(rows[:count], records, strict=False))
+        for case, record in zip(judge.cases[count:], records[count:], strict=True):
+            own = {name: value for name, value in record.items() if name not in ("file", "line")}
+            last_of_row[case.row].setdefault("earlier_calls", []).append({"message": case.prompt.messages + 1, **own})
+        result.answers += records[:count]
         if keeps_predictions:
-            result.predictions = _padded([np.array(answers[0], np.int64) for answers in tokens])
-            result.labels = _padded([np.array(tokenizer.encode(p.reference or ""), np.int64) for p in prompts])
+            result.predictions = _padded([np.array(answers[0], np.int64) for answers in tokens[:count]])
+            result.labels = _padded([np.array(tokenizer.encode(p.reference or ""), np.int64) for p in prompts[:count]])
+
+    def _add_judgement(
+        self, result: SetResult, judge: Judge, tokens: list[list[list[int]]], records: list[dict]
+    ) -> None:
+        longest, samples = row_length(self.model.architecture, self.config), []
+        for case, answers in zip(judge.cases, tokens, strict=True):
+            # An answer comes without its stop token, so one that stopped is shorter than the room that it had.
+            room = min(self.config.max_new_tokens, longest - len(case.prompt.ids))
+            samples.append([Sample(answer, len(answer) < room) for answer in answers])
+        tally, result.confusions = judge.judge(samples, self.tokenizer)
+        result.add(tally.ratios)
+        for index, record in enumerate(records):
+            record["scores"] = tally.scores_of(index)
 
     def _add_scores(
-        self, result: SetResult, questions: Sequence[Mapping[str, Any]], texts: list[list[str]], records: list[dict]
+        self,
+        result: SetResult,
+        questions: Sequence[Mapping[str, Any]],
+        positions: Sequence[int],
+        texts: list[list[str]],
+        records: list[dict],
     ) -> None:
+        """The task's metrics, or else those of the text. `positions` are those of the questions among the rows."""
         task = get_task(self.config.eval_task) if self.config.eval_task else None
         # One rank scores, since a task may run code.
         scores = self.model.topology.on_main(lambda: score_answers(task, questions, texts, self.config))
+        tally = Tally(len(result.rows.rows))
+        for record, position, means, counts in zip(records, positions, scores.rows, scores.counts, strict=True):
+            if means:
+                record["scores"] = means | {n: value for n, value in record.get("scores", {}).items() if n not in means}
+            for name, count in counts.items():
+                tally.add(name, position, position, means[name] * count, count)
+        result.by_row |= tally.ratios
         result.metrics |= scores.metrics
         result.files |= scores.files
-        for record, row_scores in zip(records, scores.rows, strict=True):
-            record |= {"scores": row_scores} if row_scores else {}
 
     def _batches(self, dataset: PackedDataset, max_tokens: int | None = None) -> EvaluationBatches:
         size, ranks = self.config.per_device_eval_batch_size, self.model.topology.data

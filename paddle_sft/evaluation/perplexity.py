@@ -1,17 +1,13 @@
-"""Perplexity and bits per byte of a corpus, and the paired comparison of two models on it.
-
-The 95% intervals are by the jackknife. Tokens that share a context are not independent, so it leaves out whole groups.
-"""
+"""Perplexity and bits per byte of a corpus, and the paired comparison of two models on it."""
 
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import cast
 
 import numpy as np
 from paddle import nn
-from scipy.special import stdtrit
 from tqdm import tqdm
 
 from paddle_sft.config.settings import SFTConfig
@@ -19,6 +15,7 @@ from paddle_sft.data.batch import Batch, slice_by_tokens
 from paddle_sft.errors import InputError
 from paddle_sft.evaluation.corpus import Corpus
 from paddle_sft.evaluation.divergence import Predictions
+from paddle_sft.evaluation.intervals import Estimate, Ratio, estimate, paired_difference, verdict
 from paddle_sft.evaluation.loss import perplexity
 from paddle_sft.objectives.causal_lm import token_losses
 from paddle_sft.parallel.device import tokens_per_pass
@@ -27,55 +24,6 @@ from paddle_sft.results import Comparison, Interval, PerplexityMetrics
 
 # Enough to fill the passes well, and few enough that overlapping windows never pile up.
 _EXAMPLES_AT_ONCE = 64
-# Float32 sums in another order differ by less than this share of the loss.
-_ROUNDING = 1e-6
-
-
-class Estimate(NamedTuple):
-    value: float
-    # Half the width of the interval. One group says nothing about spread, and gives None.
-    margin: float | None
-
-    @property
-    def interval(self) -> Interval:
-        return None if self.margin is None else [self.value - self.margin, self.value + self.margin]
-
-
-class Ratio(NamedTuple):
-    """A total over a total, such as loss over tokens, with one entry a group in each array."""
-
-    amounts: np.ndarray
-    sizes: np.ndarray
-
-    @property
-    def value(self) -> float:
-        return float(self.amounts.sum() / self.sizes.sum())
-
-    def of_groups(self, chosen: np.ndarray) -> "Ratio":
-        return Ratio(self.amounts[chosen], self.sizes[chosen])
-
-    def without_each_group(self) -> np.ndarray:
-        with np.errstate(divide="ignore", invalid="ignore"):
-            return (self.amounts.sum() - self.amounts) / (self.sizes.sum() - self.sizes)
-
-
-def estimate(ratio: Ratio) -> Estimate:
-    return Estimate(ratio.value, _margin(ratio.without_each_group()))
-
-
-def paired_difference(ratio: Ratio, baseline: Ratio) -> Estimate:
-    """Both leave out the same group at a time, so how hard a group is cancels out."""
-    with np.errstate(invalid="ignore"):
-        return Estimate(
-            ratio.value - baseline.value, _margin(ratio.without_each_group() - baseline.without_each_group())
-        )
-
-
-def _margin(left_out: np.ndarray) -> float | None:
-    freedom = len(left_out) - 1
-    if not freedom or not np.isfinite(left_out).all():
-        return None
-    return float(stdtrit(freedom, 0.975) * np.sqrt(freedom * left_out.var()))
 
 
 @dataclass(frozen=True)
@@ -131,7 +79,7 @@ class Measurement:
             "difference": difference.value,
             "difference_ci95": difference.interval,
             "groups": len(shared),
-            "verdict": _verdict(difference, _ROUNDING * theirs.value),
+            "verdict": verdict(difference, theirs.value, lower_is_better=True),
         }
         if by_loss:
             comparison["ppl_ratio"] = perplexity(difference.value)
@@ -165,11 +113,3 @@ def measure(
 
 def _each_end(of: Estimate, convert: Callable[[float], float]) -> Interval:
     return of.interval and [convert(end) for end in of.interval]
-
-
-def _verdict(difference: Estimate, rounding: float) -> str:
-    if difference.margin is None:
-        return "too little data"
-    if abs(difference.value) <= difference.margin + rounding:
-        return "no clear difference"
-    return "better" if difference.value < 0 else "worse"

@@ -76,6 +76,11 @@ class ScoredModel:
 
 
 def scored_models(config: SFTConfig, degrees: Degrees) -> list[ScoredModel]:
+    return [_describe(label, own, degrees) for label, own in compared_models(config)]
+
+
+def compared_models(config: SFTConfig) -> list[tuple[str, SFTConfig]]:
+    """The name by which each model is shown, and the run's settings with that model alone."""
     first = config.require("model_name_or_path", "a Hugging Face id or a model folder")
     # `lora_path` goes with the first model. Among the others, an adapter's folder stands for it and its base.
     given = [(first, config.lora_path), *((name, None) for name in config.compare_with)]
@@ -83,7 +88,19 @@ def scored_models(config: SFTConfig, degrees: Degrees) -> list[ScoredModel]:
     asks = config.load_states_in_eval_from_model_path
     has_best = [asks and bool(best_checkpoint_name(lora_path or name)) for name, lora_path in given]
     takes_best = [asks and (has or not any(has_best)) for has in has_best]
-    return [_describe(*model, best, config, degrees) for model, best in zip(given, takes_best, strict=True)]
+    return [
+        (
+            name if lora_path in (None, name) else f"{name} + {lora_path}",
+            config.replace(
+                model_name_or_path=name,
+                compare_with=[],
+                lora_path=lora_path,
+                lora=bool(config.lora),
+                load_states_in_eval_from_model_path=best,
+            ),
+        )
+        for (name, lora_path), best in zip(given, takes_best, strict=True)
+    ]
 
 
 def with_common_window(config: SFTConfig, models: list[ScoredModel]) -> SFTConfig:
@@ -99,19 +116,13 @@ def with_common_window(config: SFTConfig, models: list[ScoredModel]) -> SFTConfi
     return config.replace(max_length=window)
 
 
-def _describe(name: str, lora_path: str | None, takes_best: bool, config: SFTConfig, degrees: Degrees) -> ScoredModel:
-    config = config.replace(
-        model_name_or_path=name,
-        lora_path=lora_path,
-        lora=bool(config.lora),
-        load_states_in_eval_from_model_path=takes_best,
-    )
-    folder = None if name == lora_path else model_folder(name, DESCRIPTION_FILES)
+def _describe(label: str, config: SFTConfig, degrees: Degrees) -> ScoredModel:
+    name, takes_best = str(config.model_name_or_path), config.load_states_in_eval_from_model_path
+    folder = None if name == config.lora_path else model_folder(name, DESCRIPTION_FILES)
     if takes_best or folder is None or not (folder / "config.json").exists() or not is_gpt2(folder):
         source = model_source(config)
         require_perplexity(source.architecture, config, name)
         check_splits(source.architecture, degrees)
-        label = name if lora_path in (None, name) else f"{name} + {lora_path}"
         return ScoredModel(label, source.tokenizer, source.architecture.max_positions, source.base, config)
     check_gpt2_settings(config)
     gpt2, tokenizer = read_gpt2_config(folder), Tokenizer(folder).configured(config)

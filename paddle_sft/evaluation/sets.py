@@ -18,6 +18,7 @@ from paddle_sft.data.tokenizer import Tokenizer
 from paddle_sft.datasets import splits
 from paddle_sft.datasets.packed import PackedDataset, evaluation_config
 from paddle_sft.errors import InputError
+from paddle_sft.evaluation.judging.judge import Judge
 from paddle_sft.evaluation.tasks import get_task, questions_of
 from paddle_sft.files import JsonObject
 
@@ -109,9 +110,6 @@ class ChoiceQuestions:
         ends = np.cumsum([len(row["choices"]) for row in self.rows])
         return [int(losses.argmin()) for losses in np.split(option_losses, ends[:-1])]
 
-    def accuracy(self, picks: list[int]) -> float:
-        return float(np.mean([pick == int(row["label"]) for pick, row in zip(picks, self.rows, strict=True)]))
-
 
 @dataclass
 class EvaluationSet:
@@ -130,6 +128,8 @@ class EvaluationSet:
     # What the model is asked, and each of those rows as the scorer wants it.
     prompts: list[Prompt] = field(default_factory=list)
     questions: list[Mapping[str, Any]] = field(default_factory=list)
+    # It has these prompts, and those of the rows' earlier calls.
+    judge: Judge | None = None
     # The indices of the rows that `dataset` or `uncollated` was made of.
     answered: list[int] = field(default_factory=list)
     # Where the prompts, and then the multiple-choice questions, stand among the rows.
@@ -228,7 +228,12 @@ class SetMaker:
         """Returns the indices of the rows that also have something to measure a loss on."""
         asked = [index for index, row in enumerate(rows) if not is_multiple_choice(row) and has_prompt(row, config)]
         tokenizer = self.tokenizer.configured(config)
-        made.prompts = encode_prompts([rows[index] for index in asked], tokenizer, config, self.max_positions)
+        questions = [rows[index] for index in asked]
+        made.prompts = encode_prompts(questions, tokenizer, config, self.max_positions, not config.last_turn_only)
+        if asked:
+            # A task finds the label in a longer answer by its own rules.
+            by_row, finds_labels = dict(zip(asked, made.prompts, strict=True)), not config.eval_task
+            made.judge = Judge.of(by_row, len(rows), tokenizer, finds_labels)
         made.positions += asked
         made.questions = [
             rows[index] if config.eval_task else {"prompt": prompt.text, "completion": prompt.reference}

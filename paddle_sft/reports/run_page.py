@@ -10,15 +10,24 @@ from paddle_sft.files import JsonObject
 from paddle_sft.reports.charts import Chart, Logged, line_chart
 from paddle_sft.reports.pages import render_page
 from paddle_sft.reports.text import is_finite, shown, signed
+from paddle_sft.results import Confusion
 
 _BOOKKEEPING = re.compile(
     r"(^|_)(rows|tokens|samples|examples|packs|runtime|seconds?|steps?|epoch|count|checkpoint|learning_rate)$"
     r"|^(train|best)_"
 )
 _LOWER_IS_BETTER = re.compile(r"(^|_)(loss|ppl|bits_per_byte)$")
-_HIGHER_IS_BETTER = re.compile(r"(^|_)(accuracy|rouge[12l]|bleu4|exact_match|f1|pass(@|_at_)\d+|majority|strict|loose)")
+_HIGHER_IS_BETTER = re.compile(
+    r"(^|_)(accuracy|rouge[12l]|bleu4|exact_match|f1|pass(@|_at_)\d+|majority|strict|loose|stop_rate|(call|json)_valid)"
+)
+# The metrics of one label or one field, of which there may be many.
+_DETAIL = re.compile(r"(^|_)(label_.+_f1|field_.+_(accuracy|f1))$")
 # What the top of the page shows, most telling first. A loss says no more than its perplexity.
-_HEADLINES = ("ppl", "choice_accuracy", "prompt_strict", "exact_match", "f1", "rougel", "pass_at_1", "accuracy", "loss")
+_HEADLINES = (
+    *("tool_call_accuracy", "json_field_accuracy", "label_accuracy", "ppl", "tool_call_valid", "json_valid"),
+    *("macro_f1", "choice_accuracy", "prompt_strict", "no_call_accuracy", "exact_match", "f1", "rougel", "pass_at_1"),
+    *("accuracy", "loss"),
+)
 
 MOST_ANSWERS = 20
 MOST_WORST_ROWS = 20
@@ -62,6 +71,8 @@ def paired_scores(before: Mapping[str, object], after: Mapping[str, object]) -> 
 
 def importance(name: str) -> int:
     """0 for a name that is never a headline."""
+    if _DETAIL.search(name):
+        return 0
     return next((len(_HEADLINES) - place for place, ending in enumerate(_HEADLINES) if name.endswith(ending)), 0)
 
 
@@ -81,8 +92,10 @@ class RunReport:
     # The metrics of the untuned model, and the final ones.
     before: JsonObject = field(default_factory=dict)
     after: JsonObject = field(default_factory=dict)
-    # Each has set, file, line, prompt, output and tgt, and may have output_before and scores.
+    # Each has set, file, line, prompt, output and tgt, and may have message, output_before and scores.
     answers: list[JsonObject] = field(default_factory=list)
+    # Each with the name of its set.
+    confusions: list[tuple[str, Confusion]] = field(default_factory=list)
     # Each has set, file, line, loss, tokens and text.
     worst_rows: list[JsonObject] = field(default_factory=list)
     # Set name -> a fate such as "truncated" -> the "file:line" of each row that met it.

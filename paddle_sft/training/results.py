@@ -21,12 +21,12 @@ class Baseline:
     """The model before training. It is stored in checkpoints."""
 
     metrics: dict[str, float] = field(default_factory=dict)
-    # Set -> its first answers.
+    # Set -> its first answers, those at earlier calls among them.
     outputs: dict[str, list[str]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, results: Sequence[SetResult]) -> "Baseline":
-        outputs = {r.rows.name: [answer["output"] for answer in r.answers[:_ANSWERS_OF_A_SET]] for r in results}
+        outputs = {_outputs_key(r): [answer["output"] for answer in r.turns()[:_ANSWERS_OF_A_SET]] for r in results}
         return cls(prefixed_metrics(results, "eval"), outputs)
 
 
@@ -85,8 +85,8 @@ def write_report(
     baseline = baseline or Baseline()
     answers = []
     for result in results:
-        before = baseline.outputs.get(result.rows.name, [])
-        for index, answer in enumerate(result.answers[:_ANSWERS_OF_A_SET]):
+        before = baseline.outputs.get(_outputs_key(result), [])
+        for index, answer in enumerate(result.turns()[:_ANSWERS_OF_A_SET]):
             answers.append(_named(result, answer) | ({"output_before": before[index]} if index < len(before) else {}))
     if baseline.metrics and not any(logs["global_step"] == 0 for logs in history):
         history = [{"global_step": 0, **baseline.metrics}, *history]
@@ -98,11 +98,17 @@ def write_report(
         before=baseline.metrics,
         after=prefixed_metrics(results, "eval"),
         answers=answers,
+        confusions=[(result.rows.name, confusion) for result in results for confusion in result.confusions],
         worst_rows=_worst_rows(results),
         changed_rows={"train": train_changes or {}, **changes},
     )
     path.parent.mkdir(parents=True, exist_ok=True)
     write_text(path, render_run_page(report))
+
+
+def _outputs_key(result: SetResult) -> str:
+    """A checkpoint may hold only the last answer of each row, and those must not be shown beside earlier calls."""
+    return result.rows.name + "/turns" * any("earlier_calls" in answer for answer in result.answers)
 
 
 def _named(result: SetResult, record: dict[str, Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from paddle_sft.checkpoint.run_folder import (
 )
 from paddle_sft.config.settings import SettingError, SFTConfig
 from paddle_sft.datasets.packed import PackedDataset
+from paddle_sft.evaluation.judging.judge import NEEDS
 from paddle_sft.evaluation.sets import (
     EvaluationSets,
     NamedRows,
@@ -66,8 +67,12 @@ def prepare_evaluation(maker: SetMaker, rows: NamedRows, stem: str = "eval") -> 
     for member in sets.members:
         if member.dataset:
             log_size(member.prefix(stem), member.dataset)
-        if member.prompts:
-            logger.info(f"{member.prefix(stem)}: {len(member.prompts):,} prompts to answer")
+        if member.judge:
+            calls = len(member.judge.cases) - len(member.prompts)
+            more = f", and {calls:,} earlier turns with tool calls" if calls else ""
+            logger.info(f"{member.prefix(stem)}: {len(member.prompts):,} prompts to answer{more}")
+    if stem == "eval" and maker.config.do_train:
+        _check_best_metric(maker, sets)
     return sets
 
 
@@ -86,6 +91,22 @@ def log_size(name: str, dataset: PackedDataset) -> None:
 
 def row_counts(stem: str, sets: EvaluationSets) -> Metrics:
     return {f"{s.prefix(stem)}_{name}": count for s in sets.members for name, count in s.row_counts().items()}
+
+
+def _check_best_metric(maker: SetMaker, sets: EvaluationSets) -> None:
+    """Refuses now what the references already rule out. Other names are checked at the first evaluation."""
+    config, wanted = maker.config, maker.config.best_metric_name
+    if wanted not in NEEDS or config.eval_task:
+        return
+    if not config.eval_with_do_generation:
+        raise SettingError("metric_for_best_model", f"{wanted} is measured on answers; set eval_with_do_generation")
+    names = [name for member in sets.members if member.judge for name in member.judge.metric_names(maker.tokenizer)]
+    if wanted not in names:
+        known = ", ".join(["loss", *(name for name in NEEDS if name in names)])
+        problem = (
+            f"{wanted} needs {NEEDS[str(wanted)]}, and no evaluation set has those; choose another, such as {known}"
+        )
+        raise SettingError("metric_for_best_model", problem)
 
 
 def _prepare(maker: SetMaker) -> tuple[EvaluationSets | None, EvaluationSets | None]:

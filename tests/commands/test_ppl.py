@@ -281,7 +281,7 @@ def test_a_diverged_model_is_named(llama, text, refusal, tmp_path):
 
 
 def test_other_commands_take_one_model(llama, text, refusal):
-    assert "only ppl compares" in refusal("eval", "--model_name_or_path", llama, llama, eval_dataset=text)
+    assert "only eval and ppl compare" in refusal("generate", "--model_name_or_path", llama, llama, eval_dataset=text)
 
 
 def test_the_tool_finds_missing_weights_before_it_imports_paddle(llama, text, tmp_path):

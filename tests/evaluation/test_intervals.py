@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from paddle_sft.evaluation.perplexity import Ratio, estimate, paired_difference
+from paddle_sft.evaluation.intervals import Ratio, estimate, paired_difference
 
 
 @pytest.mark.parametrize("groups", [8, 60])

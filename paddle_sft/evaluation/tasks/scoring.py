@@ -21,6 +21,8 @@ class Scores:
     metrics: dict[str, float]
     # For each question, its scores averaged over its answers.
     rows: list[dict[str, float]]
+    # And how many values each of those is the mean of.
+    counts: list[dict[str, int]]
     # Name -> text, to be written into `output_dir`.
     files: dict[str, str]
 
@@ -38,17 +40,18 @@ def score_answers(
     scorer = task or _TextTask()
     scorer.check(config)
     pooled: dict[str, list[float]] = defaultdict(list)
-    rows = []
+    rows, counts = [], []
     for index, (question, samples) in enumerate(zip(questions, answers, strict=True)):
         with naming_the_row(as_row(question, index)):
             values = _values_of_question(scorer, question, samples)
         rows.append({name: fmean(items) for name, items in values.items()})
+        counts.append({name: len(items) for name, items in values.items()})
         for name, items in values.items():
             pooled[name] += items
     metrics = {name: fmean(items) for name, items in pooled.items()}
     if task is None and metrics:
         metrics["bleu4"] = _bleu_of_all_samples(questions, answers)
-    return Scores(metrics, rows, scorer.files(questions, answers, config))
+    return Scores(metrics, rows, counts, scorer.files(questions, answers, config))
 
 
 def _values_of_question(task: Task, question: Fields, samples: Sequence[str]) -> dict[str, list[float]]:

@@ -1,0 +1,72 @@
+"""`AnswerReader`: from the tokens that a model wrote to its text and its calls, without its reasoning."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from paddle_sft.config.settings import SFTConfig
+from paddle_sft.data.answers.call_syntax import CallSyntax
+from paddle_sft.data.answers.probing import call_syntax_of, written_turn
+from paddle_sft.data.chat.conversation import Call
+from paddle_sft.data.chat.turns import END_THINK, THINK
+from paddle_sft.data.templates.habits import ANSWER, REASONING
+from paddle_sft.data.tokenizer import Tokenizer
+
+_MARKER = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+
+
+@dataclass(frozen=True)
+class Reply:
+    # What a user would be shown: no reasoning, and no special tokens.
+    text: str
+    # None if a call is begun and does not parse.
+    calls: list[Call] | None
+
+
+@dataclass(frozen=True)
+class AnswerReader:
+    # None if the template's calls cannot be read back.
+    syntax: CallSyntax | None
+    # What opens and what closes reasoning: the template's own markers, and the usual ones.
+    reasoning_markers: tuple[tuple[str, str], ...]
+    # What the template writes ahead of an answer's text (after reasoning, and without), and after it.
+    leads: tuple[str, ...]
+    trailer: str
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer) -> "AnswerReader":
+        lead, _, trailer = written_turn(tokenizer, ANSWER).partition(ANSWER.content)
+        # A model may reason although its training rows are written without.
+        reasoning = tokenizer.configured(SFTConfig(train_reasoning=True))
+        reasoned = written_turn(reasoning, replace(ANSWER, extras={"reasoning_content": REASONING}))
+        opening, _, rest = reasoned.partition(REASONING)
+        between = rest.partition(ANSWER.content)[0]
+        markers, leads = [(THINK, END_THINK)], [lead.rpartition(END_THINK)[2]]
+        if (closing := _MARKER.search(between)) and closing[0] != END_THINK:
+            markers.insert(0, (opening.strip(), closing[0]))
+        if closing:
+            leads.insert(0, between[closing.end() :])
+        return cls(call_syntax_of(tokenizer), tuple(markers), tuple(lead.strip() for lead in leads), trailer.strip())
+
+    def read(self, tokens: Sequence[int], prompt: str, tokenizer: Tokenizer) -> Reply:
+        # Many markers are special tokens, so they are kept until the calls have been read.
+        whole = tokenizer.decode(tokens)
+        text = self._after_reasoning(whole.lstrip().removeprefix(self.leads[-1]), prompt).strip()
+        calls = self.syntax.read(text) if self.syntax else []
+        for lead in self.leads:
+            text = text.removeprefix(lead)
+        text = text.removesuffix(self.trailer)
+        if whole != tokenizer.decode(tokens, skip_special_tokens=True):
+            for token in sorted(set(tokens)):
+                if not tokenizer.decode([token], skip_special_tokens=True):
+                    text = text.replace(tokenizer.decode([token]), "")
+        return Reply(text.strip(), calls)
+
+    def _after_reasoning(self, text: str, prompt: str) -> str:
+        """Reasoning that never ends leaves nothing: a call that is only thought of is no call."""
+        for opening, closing in self.reasoning_markers:
+            is_open = bool(opening) and (text.lstrip().startswith(opening) or prompt.rstrip().endswith(opening))
+            before, found, after = text.partition(closing)
+            if is_open or (found and not (opening and opening in before)):
+                return after
+        return text
