@@ -53,7 +53,7 @@ class Measured:
         return made
 
     def beside(self, first: "Measured | None") -> ComparedModel:
-        intervals = {name: _interval(ratio, self._is_loss(name)) for name, ratio in self.by_row.items()}
+        intervals = {name: _interval(name, ratio, self._is_loss(name)) for name, ratio in self.by_row.items()}
         differences = self._differences(first) if first else None
         return {"model": self.name, "metrics": self.metrics, "ci95": intervals, "versus_first": differences}
 
@@ -90,12 +90,12 @@ def differing_answers(models: Sequence[Measured]) -> tuple[list[JsonObject], int
     found = []
     for key in shared:
         turns = [model.turns[key] for model in models]
-        answers: list[JsonObject] = [
-            {"model": model.name, **{name: turn[name] for name in ("output", "samples", "scores") if name in turn}}
-            | {"score": _deciding_score(turn)}
-            for model, turn in zip(models, turns, strict=True)
-        ]
-        if any({**answer, "model": ""} != {**answers[0], "model": ""} for answer in answers):
+        shown = [{name: turn[name] for name in ("output", "samples", "scores") if name in turn} for turn in turns]
+        if any(answer != shown[0] for answer in shown):
+            answers = [
+                {"model": model.name, **answer, "score": _deciding_score(turn)}
+                for model, answer, turn in zip(models, shown, turns, strict=True)
+            ]
             asked = ("set", "file", "line", "message", "prompt", "tgt")
             found.append({name: turns[0][name] for name in asked if name in turns[0]} | {"answers": answers})
     return sorted(found, key=_spread, reverse=True), len(shared)
@@ -132,13 +132,16 @@ def _token_ratios(result: "SetResult", objective: str) -> tuple[dict[str, Ratio]
     return {name: ratio for name, ratio in ratios.items() if name in result.metrics}, basis.intdigest()
 
 
-def _interval(ratio: Ratio, is_loss: bool) -> Interval:
+def _interval(name: str, ratio: Ratio, is_loss: bool) -> Interval:
     ratio = ratio.of_groups(ratio.counts)
     own = estimate(ratio)
     if is_loss:
         return _within(own.interval, 0, np.inf)
     if own.margin == 0 and own.value in (0, 1):
-        # Rows that are all right or all wrong show no spread. This is the binomial's exact bound for them.
+        # Rows that are all right or all wrong show no spread. This is the binomial's exact bound for them,
+        # which does not hold for an F1.
+        if name.endswith("_f1"):
+            return None
         reach = 1 - 0.025 ** (1 / len(ratio.sizes))
         return [1 - reach, 1.0] if own.value else [0.0, reach]
     return _within(own.interval, 0, 1)

@@ -102,6 +102,8 @@ def _notes(result: AnswerComparison) -> list[str]:
         f"A change is from {first['model']}. Its 95% interval is paired, on the same rows, so it can show a "
         "difference where the two models' own intervals overlap."
     ]
+    if "eval_accuracy" in result["compared"]:
+        notes.append("Plain accuracy counts single tokens, each predicted from the true ones before it.")
     for model in result["results"]:
         if missing := [name for name in result["compared"] if name not in model["metrics"]]:
             notes.append(f"Not measured for {model['model']}: {', '.join(n.removeprefix('eval_') for n in missing)}.")

@@ -28,6 +28,7 @@ from paddle_sft.evaluation.sets import (
 from paddle_sft.files import write_json, write_text
 from paddle_sft.loading.description import model_source, within_context
 from paddle_sft.objectives.registry import row_length
+from paddle_sft.reports.text import counted
 from paddle_sft.workflows.caller import Caller, prepare_and_join
 
 logger = logging.getLogger(__name__)
@@ -69,7 +70,7 @@ def prepare_evaluation(maker: SetMaker, rows: NamedRows, stem: str = "eval") -> 
             log_size(member.prefix(stem), member.dataset)
         if member.judge:
             calls = len(member.judge.cases) - len(member.prompts)
-            more = f", and {calls:,} earlier turns with tool calls" if calls else ""
+            more = f", and {counted(calls, 'earlier turn')} with tool calls" if calls else ""
             logger.info(f"{member.prefix(stem)}: {len(member.prompts):,} prompts to answer{more}")
     if stem == "eval" and maker.config.do_train:
         _check_best_metric(maker, sets)

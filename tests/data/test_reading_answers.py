@@ -69,15 +69,15 @@ def random_arguments(draw, depth=0):
     return {key: random_value(draw, depth) for key in keys}
 
 
-def read(text, tokenizer, reader, prompt=""):
-    return reader.read(tokenizer.encode(text), prompt, tokenizer)
+def read(text, tokenizer, reader, prompt="", has_stopped=False):
+    return reader.read(tokenizer.encode(text), has_stopped, prompt, tokenizer)
 
 
-def check_round_trips(tokenizer, seed, count):
+def check_round_trips(tokenizer, seed, count, most_calls=3):
     reader, draw = AnswerReader.of(tokenizer), random.Random(seed)
     assert reader.syntax
     for _ in range(count):
-        several = 1 if tokenizer.template.habits.writes_one_call else draw.randint(1, 3)
+        several = 1 if tokenizer.template.habits.writes_one_call else draw.randint(1, most_calls)
         calls = [Call(draw.choice(["f", "get_tide", "sea.tide-2"]), random_arguments(draw)) for _ in range(several)]
         extras = draw.choice([{}, {"reasoning_content": "Let me see."}])
         text = written_turn(tokenizer, Message("assistant", "", True, extras, tuple(calls)))
@@ -111,7 +111,8 @@ def test_every_published_template_is_read_back(published):
     failures = {}
     for name, tokenizer in published.items():
         try:
-            check_round_trips(tokenizer, name, 6)
+            # This one ends the turn after the second call, and then writes the third.
+            check_round_trips(tokenizer, name, 6, 2 if name == "r1-distill-llama" else 3)
         except AssertionError as error:
             failures[name] = str(error)[:300]
     assert len(published) >= 54
@@ -141,6 +142,7 @@ def test_a_call_in_the_reasoning_is_no_call(base):
     assert read(f"<think>{call}</think>No.", base, reader).calls == []
     assert read(f"<think>{call}", base, reader).calls == []
     assert read(call, base, reader, prompt="assistant\n<think>\n").calls == []
+    assert read(call, base, reader, prompt="assistant\n<think>\n", has_stopped=True).calls == [TIDE]
     assert read(f"Hm.</think>{call}", base, reader, prompt="assistant\n<think>\n").calls == [TIDE]
 
 

@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from tests.data.test_reading_answers import TEMPLATES
 from tests.support import chats
 from tests.support.chats import TOOLS, call, result, says
 from tests.support.pages import parse_page, section, table_in, text_of
@@ -115,6 +116,14 @@ def test_a_syntax_that_cannot_be_read_is_named_and_not_scored(speaker, tmp_path,
     metrics = trainer.evaluate()
     assert "eval_stop_rate" in metrics
     assert not [name for name in metrics if "call" in name or "tool" in name]
+
+
+def test_a_call_that_the_template_garbles_is_named_and_not_scored(speaker, monkeypatch, caplog):
+    dictate(monkeypatch, speaker, script_of(["<do tide><arg port>Brest</arg></do>"] * 2))
+    rows = [asks("Q0.", says("", call("Brest"))), asks("Q1.", says("", call("a</arg></do>b")))]
+    trainer = make_trainer(speaker, None, rows, chat_template=TEMPLATES["tags"], eval_with_do_generation=True)
+    assert "are not judged: 1 (first at <rows>:2)" in caplog.text
+    assert trainer.evaluate()["eval_tool_call_accuracy"] == 1
 
 
 def test_json_is_judged_by_field_and_by_value(judged, tmp_path):

@@ -48,10 +48,11 @@ class AnswerReader:
             leads.insert(0, between[closing.end() :])
         return cls(call_syntax_of(tokenizer), tuple(markers), tuple(lead.strip() for lead in leads), trailer.strip())
 
-    def read(self, tokens: Sequence[int], prompt: str, tokenizer: Tokenizer) -> Reply:
+    def read(self, tokens: Sequence[int], has_stopped: bool, prompt: str, tokenizer: Tokenizer) -> Reply:
         # Many markers are special tokens, so they are kept until the calls have been read.
         whole = tokenizer.decode(tokens)
-        text = self._after_reasoning(whole.lstrip().removeprefix(self.leads[-1]), prompt).strip()
+        # DeepSeek-R1's prompt opens the reasoning, and a model tuned on rows without any never closes it.
+        text = self._after_reasoning(whole.lstrip().removeprefix(self.leads[-1]), "" if has_stopped else prompt).strip()
         calls = self.syntax.read(text) if self.syntax else []
         for lead in self.leads:
             text = text.removeprefix(lead)

@@ -77,7 +77,9 @@ class Judge:
                 f"the chat template writes a tool call as {example[:200]!r}, a syntax that cannot be read back, so "
                 "tool_call_valid, tool_name_accuracy, tool_call_accuracy and no_call_accuracy are not measured"
             )
-        cases = [_case(*asked, reader) for asked in [*prompts.items(), *(earlier if reader.syntax else [])]]
+        cases = [_case(*asked, reader) for asked in [*prompts.items(), *earlier]]
+        cases = _with_readable_calls(cases, reader, tokenizer)
+        cases = [case for index, case in enumerate(cases) if case.calls or index < len(prompts)]
         texts = [case.text for case in cases if case.text is not None]
         objects = [case.fields for case in cases if case.fields is not None]
         fields = JsonFields.of(objects) if objects and 2 * len(objects) >= len(texts) else None
@@ -93,7 +95,7 @@ class Judge:
         said: list[list[tuple[int, str, str | None]]] = [[] for _ in kinds]
         for index, (case, answers) in enumerate(zip(self.cases, samples, strict=True)):
             for tokens, has_stopped in answers:
-                reply = self.reader.read(tokens, case.prompt.text, tokenizer)
+                reply = self.reader.read(tokens, has_stopped, case.prompt.text, tokenizer)
                 # A fence breaks a program that expects bare JSON, so it passes only where the reference has one.
                 given = object_in(reply.text, str(case.text).startswith("`")) if self.fields else None
                 for name, amount, size in [*self._scores(case, reply, given), ("stop_rate", has_stopped, 1)]:
@@ -137,6 +139,24 @@ def _case(row: int, prompt: Prompt, reader: AnswerReader) -> Case:
     if reader.syntax and (reader.syntax.is_marked or prompt.has_tools) and (calls := reader.syntax.read(text)):
         return replace(case, calls=calls)
     return replace(case, text=text, fields=object_in(text))
+
+
+def _with_readable_calls(cases: list[Case], reader: AnswerReader, tokenizer: Tokenizer) -> list[Case]:
+    """No model could get a call right that the template itself garbles, such as a value with its closing marker."""
+    kept, places = [], []
+    for case in cases:
+        found = reader.syntax.read(written_calls(tokenizer, case.calls)) if reader.syntax and case.calls else []
+        if same_calls(found or [], case.calls):
+            kept.append(case)
+        else:
+            kept.append(replace(case, calls=()))
+            places.append(f"{case.prompt.file}:{case.prompt.line}")
+    if places:
+        logger.warning(
+            f"turns whose calls cannot be read back from the chat template's syntax are not judged: {len(places):,} "
+            f"(first at {places[0]})"
+        )
+    return kept
 
 
 def _label(labels: Labels, text: str | None, fields: JsonObject | None) -> str | None:
