@@ -131,6 +131,24 @@ def test_losses_on_other_tokens_are_not_compared_but_answers_are(llama, speaker,
     assert command("eval", **job, eval_with_do_generation=False)["compared"] == ["eval_loss", "eval_accuracy"]
 
 
+def test_a_tasks_own_metrics_are_compared_and_its_answers_are_no_labels(speaker, command, monkeypatch, tmp_path):
+    rows = [{"question": f"Q{index}.", "answer": f"#### {index % 2}"} for index in range(8)]
+    dictate(monkeypatch, speaker, script_of(["It is 7."] * 8), script_of(["So 0.", "So 1."] * 4))
+    job = {"eval_task": "gsm8k", "eval_dataset": write_rows(tmp_path / "test.jsonl", rows)}
+    found = command("eval", model_name_or_path=speaker, compare_with=speaker, **job)
+    assert found["compared"] == ["eval_loss", "eval_accuracy", "eval_stop_rate", "eval_exact_match"]
+    difference = found["results"][1]["versus_first"]["eval_exact_match"]
+    assert (difference["difference"], difference["groups"], difference["verdict"]) == (1, 8, "better")
+
+
+def test_a_diffusion_model_is_compared_by_its_answers_and_not_its_loss(llama, command, tmp_path):
+    make_trainer(llama, objective="simplex_diffusion", max_length=16).save_model(tmp_path / "diffusion")
+    job = {"eval_dataset": write_rows(tmp_path / "dev.jsonl", random_rows(2, longest=3)), "max_length": 16}
+    found = command("eval", model_name_or_path=llama, compare_with=tmp_path / "diffusion", max_new_tokens=2, **job)
+    assert "eval_stop_rate" in found["results"][1]["versus_first"]
+    assert "eval_loss" in found["results"][1]["metrics"].keys() - found["results"][1]["versus_first"].keys()
+
+
 def test_all_models_are_checked_before_paddle_is_imported(llama, refusal, tmp_path):
     empty = shutil.copytree(llama, tmp_path / "empty", ignore=shutil.ignore_patterns("*.safetensors"))
     job = {"model_name_or_path": llama, "eval_dataset": write_rows(tmp_path / "dev.jsonl", random_rows(3))}
