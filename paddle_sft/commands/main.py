@@ -52,8 +52,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _no_such_command(name: str) -> str:
-    if name == "export":
-        return "export is not built yet; merge folds an adapter into its base, and quantize makes a smaller model"
     hint = "".join(f"; the nearest is {close}" for close in get_close_matches(name, PURPOSES, n=1, cutoff=0.7))
     return f"{name} is not a command{hint} (--help lists them all)"
 
