@@ -23,6 +23,7 @@ RESULT_FILES = (
     *("metrics.jsonl", RUN_CONFIG, "eval_results.json", "eval_report.html"),
     *("row_losses.jsonl", "generated_output.json", "eval_generated_output.json"),
     *("ppl_results.json", "ppl.md", "ppl.csv", "ppl_report.html", "ppl_run_config.yaml"),
+    *(f"comparison{end}" for end in (".json", ".md", ".csv", ".html", "_run_config.yaml", "_differences.jsonl")),
 )
 _INPUT_KEYS = (
     *("model_name_or_path", "lora_path", "reward_model_name_or_path", "chat_template"),

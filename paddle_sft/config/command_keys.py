@@ -6,6 +6,7 @@ from paddle_sft.config.data_keys import DataKeys, OrderKeys
 from paddle_sft.config.evaluation_keys import EvaluationKeys, PerplexityKeys, SamplingKeys, TaskKeys
 from paddle_sft.config.export_keys import ExportKeys
 from paddle_sft.config.freeze_keys import FreezeKeys
+from paddle_sft.config.objective_keys import ObjectiveKeys
 from paddle_sft.config.quantization_keys import METHOD_KEYS, QuantizationKeys
 from paddle_sft.config.settings import SettingError, SFTConfig
 from paddle_sft.config.token_keys import LengthKeys, MaskKeys, RowKeys
@@ -20,6 +21,7 @@ _TRAINING = {
     *("save_strategy", "save_steps", "save_total_limit", "metric_for_best_model", "greater_is_better"),
     *("load_best_model_at_end", "early_stopping_patience", "early_stopping_threshold", "neftune"),
     *("neftune_noise_alpha", "lora_plus_scale", "lora_modules_to_save", *FreezeKeys.model_fields),
+    *("retain_kl_weight", "max_forgetting"),
 }
 _ROUNDING = {"load_in_4bit", "load_in_8bit"}
 _SAVING = {"save_dtype", "save_format"}
@@ -56,6 +58,11 @@ _REQUESTS = {
     "prompt": "generate",
     "self_test": "doctor",
 }
+# A key -> the one that turns its feature on.
+_NEEDS = {
+    **dict.fromkeys(["kd_ratio", "kd_temperature"], "teacher_model_name_or_path"),
+    "retain_kl_weight": "retain_dataset",
+}
 _SCHEDULE_OF = {"num_cycles": "cosine", "lr_end": "polynomial", "power": "polynomial"}
 
 
@@ -72,6 +79,9 @@ def unused_keys(command: str, config: SFTConfig) -> dict[str, str]:
         unused = _UNUSED["quantize"] & unused if config.trains_before_quantizing else _UNUSED["quantize"]
     elif command == "train":
         unused = unused | (_QUANTIZING - _REQUESTS.keys()) if config.do_train else _UNUSED["eval"] - _REQUESTS.keys()
+    only_quantizes = command == "train" and config.asks_to_quantize and not config.trains_before_quantizing
+    if command not in ("train", "eval", "inspect") or only_quantizes:
+        unused = unused | ObjectiveKeys.model_fields.keys()
     if command != "doctor":
         unused = unused | {"self_test"}
     if command not in ("merge", "export"):
@@ -89,6 +99,10 @@ def unused_keys(command: str, config: SFTConfig) -> dict[str, str]:
         reasons |= dict.fromkeys(_DASHBOARDS, "a comparison of models is not sent to a dashboard")
     if command in ("train", "eval") and not (answers_rows(config) or config.eval_task or config.do_predict):
         reasons = dict.fromkeys(_DECODING, "nothing is generated without eval_with_do_generation") | reasons
+    for name in (name for name, needed in _NEEDS.items() if not getattr(config, needed)):
+        reasons.setdefault(name, f"{_NEEDS[name]} is not set")
+    if config.stage != "dpo":
+        reasons.setdefault("dpo_beta", "it belongs to stage dpo")
     if config.tune_scales is False:
         reasons = dict.fromkeys(["tune_step", "tune_epochs", "tune_learning_rate"], "tune_scales is off") | reasons
     if not config.push_to_hub:

@@ -22,7 +22,7 @@ class EvaluationKeys(Keys):
     metric_for_best_model: str | None = key(
         None, "such as loss, tool_call_accuracy, macro_f1 or NAME_ppl; unset: loss, if a key needs one"
     )
-    greater_is_better: bool | None = key(None, "unset: true unless the metric is a loss or a perplexity")
+    greater_is_better: bool | None = key(None, "unset: true unless the metric is a loss, a KL or a perplexity")
     load_best_model_at_end: bool = key(False, "make the best evaluated step the final model")
     load_states_in_eval_from_model_path: bool = key(
         False, "without training, use the best checkpoint that the trainer_state.json in model_name_or_path names"
@@ -42,7 +42,7 @@ class EvaluationKeys(Keys):
     def best_is_greatest(self) -> bool:
         if self.greater_is_better is not None:
             return self.greater_is_better
-        return not str(self.best_metric_name).endswith(("loss", "ppl"))
+        return not str(self.best_metric_name).endswith(("loss", "ppl", "retain_kl", "retain_ppl_increase"))
 
     @model_validator(mode="after")
     def _evaluation_keys_agree(self) -> "EvaluationKeys":

@@ -44,7 +44,9 @@ class Measured:
             made.by_row.update({prefix + metric: ratio for metric, ratio in (of_tokens | result.by_row).items()})
             made.bases.update({prefix + metric: basis for metric in of_tokens})
             # A perplexity says no more than its loss.
-            made.compared.extend(prefix + metric for metric in result.metrics if metric not in ("ppl", "tokens"))
+            made.compared.extend(
+                prefix + metric for metric in result.metrics if metric not in ("ppl", "tokens", "pairs")
+            )
             for position, record in zip(sorted(rows.positions), result.answers, strict=True):
                 place = {"set": rows.name, "file": record["file"], "line": record["line"]}
                 for turn in [*record.get("earlier_calls", ()), record]:

@@ -120,7 +120,8 @@ class Evaluator:
         if not scores.tokens.any():
             origin = "eval_data_collator" if result.rows.uncollated else "get_eval_dataloader"
             raise InputError(f"{origin}: all labels are -100, which leaves nothing to score")
-        result.metrics |= scores.metrics(objective_of(self.config).predicts_next_token)
+        objective = objective_of(self.config)
+        result.metrics |= scores.metrics(objective.predicts_next_token, objective.unit)
         if scores.outputs:
             result.predictions, result.labels = map(_padded, zip(*scores.outputs.values(), strict=True))
 

@@ -74,7 +74,7 @@ class ExampleScores:
             whole.add_metric(name, np.array(total))
         return whole
 
-    def metrics(self, with_ppl: bool) -> dict[str, float]:
+    def metrics(self, with_ppl: bool, unit: str = "tokens") -> dict[str, float]:
         losses, tokens, correct = (
             float((self.weights * one).sum()) for one in (self.losses, self.tokens, self.correct)
         )
@@ -82,7 +82,7 @@ class ExampleScores:
         others = {name: total / tokens for name, total in self.metric_sums.items()}
         metrics = loss_metrics(loss, others, with_ppl) if self.has_losses else {}
         metrics |= {} if math.isnan(accuracy) else {"accuracy": accuracy}
-        return {**metrics, **others, "tokens": int(self.tokens.sum())}
+        return {**metrics, **others, unit: int(self.tokens.sum())}
 
 
 def padded_table(parts: Iterable[np.ndarray]) -> np.ndarray:

@@ -31,10 +31,11 @@ _KEYS_THAT_APPLY = {
 }
 
 
-def check_evaluation_keys(config: SFTConfig, has_rows: bool) -> None:
+def check_evaluation_keys(config: SFTConfig, has_rows: bool, has_retained: bool) -> None:
     """Refuses a training run whose keys ask for evaluations that it cannot make."""
     asking = ("do_eval", "eval_on_start", "best_metric_name")
-    if not has_rows and (config.evaluation_interval != "no" or any(getattr(config, name) for name in asking)):
+    is_asked = config.evaluation_interval != "no" or any(getattr(config, name) for name in asking)
+    if is_asked and not (has_rows or has_retained):
         raise SettingError("eval_dataset", "is missing, but evaluation is asked for; set it or validation_split")
     for name in ("eval_with_do_generation", "eval_task"):
         if getattr(config, name) and not (has_rows or config.do_predict):

@@ -31,6 +31,8 @@ _LEFT_OUT = {
 # No other text of a result is shown, since it may quote rows or paths.
 _WORDED_SCORES = ("quant_type", "export_format", "gguf_type", "methods", "measured_on", "checked_in", "base_weights")
 _NOT_SCORES = ("format_version", "runtime", "_second", "_seconds")
+# Their names quote the labels and the fields of the user's rows.
+_OF_ONE_LABEL = re.compile(r"(^|_)(label_.+_f1|field_.+_(accuracy|f1))(_step|_epoch)?$")
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _IN_HUB_CACHE = re.compile(r"(?:^|/)models--([\w.-]+)/snapshots/[^/]+$", re.ASCII)
@@ -67,7 +69,7 @@ def public_settings(command: str, config: SFTConfig) -> dict[str, JsonValue]:
 def public_scores(scores: Mapping[str, object], config: SFTConfig) -> dict[str, int | float | str]:
     kept: dict[str, int | float | str] = {}
     for name, value in scores.items():
-        if is_finite(value) and not name.endswith(_NOT_SCORES):
+        if is_finite(value) and not (name.endswith(_NOT_SCORES) or _OF_ONE_LABEL.search(name)):
             kept[printable(name)] = int(value) if isinstance(value, Integral) else float(value)
         elif name in _WORDED_SCORES and value:
             text = ", ".join(value) if isinstance(value, list) else str(value)

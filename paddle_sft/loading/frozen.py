@@ -42,6 +42,13 @@ def frozen_source(config: SFTConfig, tokenizer: Tokenizer) -> ModelSource | None
     return source
 
 
+def check_reference(config: SFTConfig, source: ModelSource) -> None:
+    """Before any weights load. Outside training, only an adapter can tell what its model started from."""
+    frozen_source(config, source.tokenizer)
+    if config.stage == "dpo" and not (config.do_train or (source.adapter and not source.adapter.whole)):
+        config.require("ref_model_name_or_path", "the model that this one was tuned from")
+
+
 def can_be_split(architecture: ModelSpec, degrees: Degrees) -> bool:
     """Otherwise each rank holds the second model whole."""
     try:

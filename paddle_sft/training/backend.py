@@ -197,7 +197,7 @@ class DecoderBackend:
         if self._retention and config.retain_kl_weight and config.fuses_update:
             raise SettingError("retain_kl_weight", f"does not work with optim {config.optim}; use max_forgetting")
         check_trainable(config, model.architecture, model.adapter is not None)
-        check_evaluation_keys(config, self._evaluation.is_available)
+        check_evaluation_keys(config, self._evaluation.has_rows, self._retention is not None)
         if model.adapter:
             model.adapter.adopt_unfrozen()
         widen_trained(model)

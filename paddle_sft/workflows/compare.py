@@ -18,6 +18,7 @@ from paddle_sft.evaluation.scored import compared_models
 from paddle_sft.evaluation.sets import EvaluationSets, SetMaker, rows_to_evaluate, with_task_defaults
 from paddle_sft.files import JsonObject, write_json, write_text
 from paddle_sft.loading.description import model_source, within_context
+from paddle_sft.loading.frozen import check_reference
 from paddle_sft.models.model_files import open_model
 from paddle_sft.models.spec import ModelSpec
 from paddle_sft.models.splitting import check_splits
@@ -80,6 +81,7 @@ def _described(name: str, config: SFTConfig) -> _Model:
     source = model_source(config, settle="always")
     check_splits(source.architecture, degrees_for(config, launched_ranks()))
     config = within_context(config, source.architecture)
+    check_reference(config, source)
     maker = SetMaker(source.tokenizer, config, row_length(source.architecture, config))
     return _Model(name, maker, source.base, source.base_architecture)
 

@@ -14,6 +14,7 @@ from paddle_sft.checkpoint.run_folder import (
 )
 from paddle_sft.config.settings import SettingError, SFTConfig
 from paddle_sft.datasets.packed import PackedDataset
+from paddle_sft.datasets.retained import retained_set
 from paddle_sft.evaluation.judging.judge import NEEDS
 from paddle_sft.evaluation.sets import (
     EvaluationSets,
@@ -27,6 +28,7 @@ from paddle_sft.evaluation.sets import (
 )
 from paddle_sft.files import write_json, write_text
 from paddle_sft.loading.description import model_source, within_context
+from paddle_sft.loading.frozen import check_reference
 from paddle_sft.objectives.registry import row_length
 from paddle_sft.reports.text import counted
 from paddle_sft.workflows.caller import Caller, prepare_and_join
@@ -47,12 +49,15 @@ def evaluate(config: SFTConfig, caller: Caller) -> Metrics:
     source = model_source(config)
     config = within_context(config, source.architecture)
     maker = SetMaker(source.tokenizer, config, row_length(source.architecture, config))
-    (eval_sets, test_set), topology = prepare_and_join(config, caller, lambda: _prepare(maker))
+    check_reference(config, source)
+    (eval_sets, test_set, retained), topology = prepare_and_join(config, caller, lambda: _prepare(maker))
     from paddle_sft.loading.load import load_model
     from paddle_sft.training.trainer import SFTTrainer
 
     model, _ = load_model(str(config.model_name_or_path), config)
-    trainer = SFTTrainer(model=model, tokenizer=source.tokenizer, args=config, eval_dataset=eval_sets)
+    trainer = SFTTrainer(
+        model=model, tokenizer=source.tokenizer, args=config, eval_dataset=eval_sets, retain_dataset=retained
+    )
     results = {**trainer.evaluate(), **row_counts("eval", eval_sets)} if eval_sets else {}
     if test_set:
         results |= {**trainer.predict(test_set).metrics, **row_counts("test", test_set)}
@@ -110,13 +115,14 @@ def _check_best_metric(maker: SetMaker, sets: EvaluationSets) -> None:
         raise SettingError("metric_for_best_model", problem)
 
 
-def _prepare(maker: SetMaker) -> tuple[EvaluationSets | None, EvaluationSets | None]:
+def _prepare(maker: SetMaker) -> tuple[EvaluationSets | None, EvaluationSets | None, PackedDataset | None]:
     config = maker.config
     evaluates = config.do_eval
     if evaluates is None:
         # With do_predict, a single file holds the test rows.
         evaluates = not config.do_predict or bool(config.eval_dataset and own_test_rows(config))
-    return prepare_evaluation(maker, rows_to_evaluate(config)) if evaluates else None, prepare_prediction(maker)
+    sets = prepare_evaluation(maker, rows_to_evaluate(config)) if evaluates else None
+    return sets, prepare_prediction(maker), retained_set(config, maker.tokenizer)
 
 
 def _write_results(folder: Path, config: SFTConfig, results: Metrics) -> None:

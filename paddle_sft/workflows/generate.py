@@ -20,7 +20,7 @@ Message = Mapping[str, str]
 def answer_prompts(config: SFTConfig, caller: Caller) -> JsonObject:
     """Answers `prompt` if it is set, and otherwise each evaluation row."""
     check_writable(config)
-    config = config.replace(do_train=False)
+    config = config.replace(do_train=False).for_plain_scoring()
     source = model_source(config)
     tokenizer = source.tokenizer
 
@@ -54,7 +54,7 @@ def answer_prompts(config: SFTConfig, caller: Caller) -> JsonObject:
 def start_chat(config: SFTConfig, caller: Caller) -> Callable[[list[Message]], str]:
     """Loads the model, and gives the function that answers a conversation."""
     check_writable(config)
-    config = config.replace(do_train=False)
+    config = config.replace(do_train=False).for_plain_scoring()
     tokenizer = model_source(config).tokenizer
     if launched_ranks() > 1:
         raise SettingError("prompt", "is missing, and launched ranks cannot chat; set it or eval_dataset")

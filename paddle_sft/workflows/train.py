@@ -25,7 +25,7 @@ from paddle_sft.evaluation.sets import (
 from paddle_sft.exporting.publishing import check_upload, upload, write_card
 from paddle_sft.files import write_json
 from paddle_sft.loading.description import check_trainable, model_source, within_context
-from paddle_sft.loading.frozen import frozen_source
+from paddle_sft.loading.frozen import check_reference
 from paddle_sft.loading.source import ModelSource
 from paddle_sft.objectives.registry import row_length
 from paddle_sft.training.fitting import lack_of_memory
@@ -60,7 +60,7 @@ def train(config: SFTConfig, caller: Caller, before_finishing: Callable[[Metrics
     architecture, tokenizer = source.architecture, source.tokenizer
     check_trainable(config, architecture, source.adapter is not None)
     config = within_context(config, architecture)
-    frozen_source(config, tokenizer)
+    check_reference(config, source)
     data, topology = prepare_and_join(config, caller, lambda: _prepare(config, source))
     train_set, eval_sets, test_set, retained = data
     evaluates = bool(eval_sets or retained) and config.do_eval is not False
@@ -122,7 +122,7 @@ def _prepare(
     config = with_date_of_run(config)
     maker = SetMaker(source.tokenizer.configured(config), config, row_length(source.architecture, config))
     held_out = held_out_rows(config) if config.do_eval is not False else {}
-    check_evaluation_keys(config, bool(held_out or config.retain_dataset))
+    check_evaluation_keys(config, bool(held_out), bool(config.retain_dataset))
     train_set = training_set(config, maker.tokenizer)
     if isinstance(train_set, RowStream):
         logger.info("train: a stream, read as it is needed")

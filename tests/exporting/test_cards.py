@@ -161,3 +161,14 @@ def test_a_stopped_command_goes_on_whatever_the_keys_for_uploading_are():
     note = {"command": command_of("quantize", SFTConfig())}
     assert is_repeat(note, command_of("quantize", SFTConfig(push_to_hub=True, hub_model_id="x")))
     assert not is_repeat(note, command_of("quantize", SFTConfig(seed=1)))
+
+
+def test_the_labels_of_the_rows_stay_out_of_the_card(llama, tmp_path, command):
+    rows = toys.write_rows(
+        tmp_path / "rows.jsonl", [{"prompt": f"w{n}", "completion": f"w5{n % 2}"} for n in range(5, 11)]
+    )
+    given = {"dataset_name_or_path": rows, "eval_dataset": rows, "eval_with_do_generation": True, "max_new_tokens": 2}
+    assert "eval_label_w50_f1" in command("train", model_name_or_path=llama, **given, output_dir=tmp_path / "out")
+    card = (tmp_path / "out" / "README.md").read_text().replace("\\", "")
+    assert "eval_macro_f1" in card
+    assert "w50" not in card

@@ -5,9 +5,11 @@ import json
 import pytest
 
 from paddle_sft import load_model, quantize
+from paddle_sft.commands.main import main
 from paddle_sft.models.modules import head
 from tests.support import toys
 from tests.support.objectives import ROWS, train_case, trainer_for
+from tests.support.running import flags
 
 
 @pytest.fixture(scope="module")
@@ -92,3 +94,12 @@ def test_the_estimate_counts_a_teacher_and_the_copy_of_a_start(llama, teacher, t
     assert weights(teacher_model_name_or_path=teacher) == weights() + weights(teacher)
     assert weights(retain_dataset=file) == 2 * weights()
     assert weights(retain_dataset=file, lora=True) == weights(lora=True)
+
+
+def test_keys_of_a_feature_that_is_off_are_named_in_the_log(llama, teacher, tmp_path, capfd):
+    given = {"model_name_or_path": llama, "dataset_name_or_path": toys.write_rows(tmp_path / "rows.jsonl", ROWS)}
+    assert main(["train", *flags(**given, kd_ratio=0.3, beta=0.2, retain_kl_weight=1, output_dir=tmp_path / "o")]) == 0
+    assert main(["ppl", *flags(**given, teacher_model_name_or_path=teacher)]) == 0
+    printed = capfd.readouterr().err
+    for name in ("kd_ratio", "dpo_beta", "retain_kl_weight", "teacher_model_name_or_path"):
+        assert f"no effect: {name} (" in printed
