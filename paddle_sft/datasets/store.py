@@ -95,7 +95,7 @@ def row_encoder(tokenizer: Tokenizer, config: SFTConfig) -> tuple[RowEncoder, Js
     objective = objective_of(config)
     token_keys, example_keys = config.only(TokenKeys), config.only(objective.example_keys)
     encoder = RowEncoder(tokenizer, token_keys, partial(objective.examples, config=example_keys), config.do_train)
-    keys = [token_keys.model_dump(), example_keys.model_dump(), config.do_train]
+    keys: list[Json] = [token_keys.model_dump(), example_keys.model_dump(), config.do_train]
     return encoder, [tokenizer.identity(), objective.examples_of, *keys]
 
 

@@ -101,5 +101,5 @@ def test_keys_of_a_feature_that_is_off_are_named_in_the_log(llama, teacher, tmp_
     assert main(["train", *flags(**given, kd_ratio=0.3, beta=0.2, retain_kl_weight=1, output_dir=tmp_path / "o")]) == 0
     assert main(["ppl", *flags(**given, teacher_model_name_or_path=teacher)]) == 0
     printed = capfd.readouterr().err
-    for name in ("kd_ratio", "dpo_beta", "retain_kl_weight", "teacher_model_name_or_path"):
+    for name in ("kd_ratio", "beta", "retain_kl_weight", "teacher_model_name_or_path"):
         assert f"no effect: {name} (" in printed

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import paddle
 from paddle import nn
@@ -36,7 +36,7 @@ class SoftTargets:
         return columns.divergence(own, other), own
 
 
-Targets = paddle.Tensor | SoftTargets
+Targets: TypeAlias = paddle.Tensor | SoftTargets
 
 
 class OwnRows(NamedTuple):

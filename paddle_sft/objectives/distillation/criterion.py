@@ -24,6 +24,7 @@ class DistillationLoss(CrossEntropy):
 
         def losses(forward: Forward) -> Losses:
             scores = forward(*tokens_of(batch, self.model.may_skip_tokens), targets)
+            assert scores.divergences is not None
             own, taught = scores.losses, scores.divergences * self._temperature**2
             mixed = own * (1 - self._ratio) + taught * self._ratio
             return replace(Losses.of_tokens(scores, batch), losses=mixed, metrics={"ce_loss": own, "kd_loss": taught})

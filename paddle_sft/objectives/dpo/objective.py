@@ -43,7 +43,7 @@ class DPO(Objective[TokenKeys]):
 
     def examples(self, row: Row, encode: EncodeRow, tokenizer: Tokenizer, config: TokenKeys) -> list[Example]:
         sides = [encode(side) for side in read_pair(row, config)]
-        if np.array_equal(*(side.wholes[0].ids for side in sides)):
+        if np.array_equal(sides[0].wholes[0].ids, sides[1].wholes[0].ids):
             raise InputError("the chosen and the rejected answer are the same; remove such rows or set skip_bad_rows")
         if not all(side.examples for side in sides):
             return []
