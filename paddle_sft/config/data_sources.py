@@ -120,8 +120,9 @@ def _registered(draft: Draft, name: str, given: object, folder: str) -> str:
     except ValueError as error:
         raise ValueError(f"{where}: {error}") from None
     for part, column in (entry.columns | entry.tags).items():
-        if column and column not in _USUAL_NAMES.get(part, "").split():
-            cure = "give the file's path, with prompt_field and response_field"
+        usual = _USUAL_NAMES.get(part, "").split() + ["prompt", "question"] * (entry.ranking and part == "prompt")
+        if column and column not in usual:
+            cure = "give the file's path, with prompt_field and response_field" + ", and rejected_field" * entry.ranking
             raise ValueError(f"{where} reads {part} from {shown(column)}, which is not done here; {cure}")
     if not (path := entry.hf_hub_url or (entry.file_name and join(folder, entry.file_name))):
         raise ValueError(f"{where} has no file_name or hf_hub_url; download the set, and give its path")

@@ -128,10 +128,10 @@ class RowEncoder:
             reason = f"the row has {max(map(len, wholes))} tokens and max_length is {config.max_length}"
             if config.overlong == "error":
                 raise InputError(f"{row.place}: {reason}; raise max_length, or set overlong to truncate or drop")
-            # A row that keeps some of its exchanges is not dropped.
-            outcome.changes.append(
-                Change("truncated" if fate == "dropped" and pieces else fate, row.file, row.line, reason)
-            )
+            # A row that keeps some of its exchanges is not dropped, and a pair is never split.
+            is_split = fate == "split" and len(parts) == 1
+            fate = "split" if is_split else "truncated" if pieces else "dropped"
+            outcome.changes.append(Change(fate, row.file, row.line, reason))
         outcome.examples += pieces
         outcome.digests += [xxhash.xxh3_64_intdigest(b"".join(w.ids.tobytes() for w in wholes))] * len(pieces)
         if notices := [notice for part in parts for notice in part.notices]:

@@ -5,7 +5,8 @@ from itertools import islice
 
 from paddle_sft.config.settings import SettingError, SFTConfig
 from paddle_sft.config.token_keys import LengthKeys, TemplateKeys
-from paddle_sft.data.chat.formats import parse_row
+from paddle_sft.data.chat.fields import Fields
+from paddle_sft.data.chat.formats import field_sets
 from paddle_sft.data.readers import FileRows, rows_of
 from paddle_sft.data.readers.locate import files_of
 from paddle_sft.data.tokenizer import Tokenizer
@@ -47,7 +48,8 @@ def retained_set(
 
 def _has_fields(rows: Iterable[object], config: SFTConfig) -> bool:
     """The task's own columns may be those of these rows too, or not."""
+    (names,) = field_sets(config)
     try:
-        return all(parse_row(row, config) is not None for row in islice(rows_of(rows), 1))
+        return all(Fields(row).keys() >= set(names) for row in islice(rows_of(rows), 1))
     except InputError:
         return False

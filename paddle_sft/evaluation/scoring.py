@@ -89,6 +89,7 @@ def _add_by_hook(scores: ExampleScores, one: ForwardPass, scorer: Scorer, keeps_
     batch, inputs = one.batch, dict(one.inputs or inputs_of(one.batch))
     owners, given = np.array(one.examples)[batch.segment_of_targets()], np.atleast_2d(np.asarray(inputs["labels"]))
     assert scorer.prediction_step
+    scorer.criterion.behind_hook = None
     loss, predictions, labels = scorer.prediction_step(inputs)
     if loss is None and predictions is None:
         raise InputError("prediction_step: gave neither a loss nor predictions")
@@ -106,10 +107,8 @@ def _add_by_hook(scores: ExampleScores, one: ForwardPass, scorer: Scorer, keeps_
     if best is not None and best.shape == (len(owners), scorer.criterion.model.architecture.vocab_size):
         best = best.argmax(-1)
     has_tokens = best is not None and best.shape == batch.targets.shape and best.dtype.kind == "i"
-    losses, scores.has_losses = np.full(len(owners), 0.0 if loss is None else float(loss)), loss is not None
-    scores.add(
-        owners, losses, np.asarray(best == batch.targets) if has_tokens else np.full(len(owners), np.nan), batch.weights
-    )
+    is_correct = np.asarray(best == batch.targets) if has_tokens else np.full(len(owners), np.nan)
+    _add_one_loss(scores, one, scorer.criterion, loss, is_correct)
     if not keeps_outputs or predictions is None:
         return
     for row in np.flatnonzero(is_scored.any(1)):
@@ -120,6 +119,21 @@ def _add_by_hook(scores: ExampleScores, one: ForwardPass, scorer: Scorer, keeps_
         example = int(owners[is_scored[:row].sum()])
         targets = of_row(given if labels is None else np.asarray(labels))
         scores.keep(example, scorer.reduced_row(_each(predictions, of_row), targets), targets)
+
+
+def _add_one_loss(
+    scores: ExampleScores, one: ForwardPass, criterion: Criterion, loss: Any, is_correct: np.ndarray
+) -> None:
+    """With the objective's further metrics, if the hook has had it compute them."""
+    segments, weights, own = one.batch.segment_of_targets(), one.batch.weights, criterion.behind_hook
+    if criterion.counts_examples:
+        segments, firsts = np.unique(segments, return_index=True)
+        weights = None if weights is None else weights[firsts]
+        is_correct = own.predictions.numpy() == own.targets if own else np.full(len(segments), np.nan)
+    losses, scores.has_losses = np.full(len(segments), 0.0 if loss is None else float(loss)), loss is not None
+    scores.add(np.array(one.examples)[segments], losses, is_correct, weights)
+    for name, values in own.metrics.items() if own else ():
+        scores.add_metric(name, np.full(len(segments), values.numpy().mean()), weights)
 
 
 def _table_mask(inputs: Inputs) -> Any:

@@ -47,10 +47,14 @@ class Losses:
 class Criterion(ABC):
     # Whether `loss_of` runs a frozen model. Under stage 3, all shards must then make the same passes.
     has_reference = False
+    # Whether it gives a loss for each example, and not for each trained token.
+    counts_examples = False
 
     def __init__(self, model: ParallelDecoder) -> None:
         self.model = model
         self.occasion: Occasion | None = None
+        # What a user's hook last had it compute in an evaluation. The hook itself gives only one number.
+        self.behind_hook: Losses | None = None
 
     def begin(self, occasion: Occasion) -> None:
         """All ranks call this together, before each step and each evaluation: the weights may have changed."""

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 import paddle
 
+from paddle_sft.errors import InputError
 from paddle_sft.models.parallelize import ParallelDecoder
 from paddle_sft.objectives.reference import Reference
 from paddle_sft.parallel.sharding import held_values
@@ -18,12 +19,18 @@ class StartingModel(Reference):
         super().__init__(model, model)
         self._copies: list[tuple[paddle.Tensor, paddle.Tensor]] = []
         self._adapter_is_off = not trains and model.adapter is not None
-        self.is_known = trains or (self._adapter_is_off and not model.adapter.spec.whole)
+        self._adapter, self._is_known = model.adapter, trains or (self._adapter_is_off and not model.adapter.spec.whole)
+
+    @property
+    def is_known(self) -> bool:
+        """Not once an adapter has been merged."""
+        return self._is_known and self._adapter is self.model.adapter
 
     @paddle.no_grad()
     def remember(self) -> None:
         """On all ranks, before training changes anything and before a checkpoint is read."""
-        model, adapter, unneeded, self.is_known = self.model, self.model.adapter, [], True
+        model, adapter, unneeded = self.model, self.model.adapter, []
+        self._adapter, self._adapter_is_off, self._is_known = adapter, False, True
         if adapter:
             is_new = not any(bool((held_values(b).astype("float32") != 0).any()) for b in adapter.matrices("lora_B"))
             self._adapter_is_off = all(model.topology.world.gather(is_new))
@@ -34,6 +41,8 @@ class StartingModel(Reference):
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        if not self.is_known:
+            raise InputError("model: its adapter was merged, so its start is gone; set ref_model_name_or_path")
         with ExitStack() as stack:
             if self._adapter_is_off:
                 stack.enter_context(self.model.adapter.switched_off())
@@ -56,6 +65,8 @@ class StartingModel(Reference):
 
         The values are rounded as saving them in `saved_as` will, so that what is measured is what is saved.
         """
+        if saved_as and not self.model.adapter:
+            self._copy_frozen_that_round(saved_as)
         starts: list[tuple[paddle.Tensor, paddle.Tensor | float]] = [*self._copies]
         if self._adapter_is_off:
             # The update is the product of A and B.
@@ -71,3 +82,11 @@ class StartingModel(Reference):
                 held_values(weight).copy_(values.astype(saved_as or end.dtype).astype(end.dtype), False)
 
         return scale
+
+    def _copy_frozen_that_round(self, dtype: str) -> None:
+        """They are saved too, and so differ from their start."""
+        for weight in (weight for weight in self.model.parameters() if weight.stop_gradient):
+            values = held_values(weight).astype("float32")
+            if bool((values.astype(dtype).astype("float32") != values).any()):
+                self._copies.append((weight, held_values(weight).clone()))
+        self._head = None

@@ -85,7 +85,8 @@ def _metadata(card: Card) -> str:
 
     trainings = [step for step in card.steps if step.command == "train"]
     sets = [source.hub_id for step in trainings for source in step.data.get("dataset_name_or_path", [])]
-    tags = {"paddle_sft": True, "sft": trainings, "lora": card.library == "peft", "gguf": card.library == "gguf"}
+    stages = {str(step.settings.get("stage", "sft")): True for step in trainings}
+    tags = {"paddle_sft": True, **stages, "lora": card.library == "peft", "gguf": card.library == "gguf"}
     fields = ModelCardData(
         base_model=card.base.hub_id,
         base_model_relation=card.relation if card.base.hub_id else None,

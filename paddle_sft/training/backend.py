@@ -129,7 +129,8 @@ class DecoderBackend:
         if model.activation_dtype != paddle.float32:
             # With 16-bit weights the decoder casts for itself, and autocast would undo its float32 parts.
             trainer.enable_autocast_context_manager = False
-        self._start = StartingModel(model, config.do_train)
+        has_rows = train_dataset is not None or "get_train_dataloader" in self._hooks()
+        self._start = StartingModel(model, trains=config.do_train and has_rows)
         retained = shared_with_ranks(topology, lambda: retained_set(config, tokenizer, retain_dataset))
         self._retention = Retention(retained, self._start, config) if retained else None
         self._needs_start = bool(retained)
@@ -166,6 +167,8 @@ class DecoderBackend:
         with self.holding_folder(), explaining_lack_of_memory(config), closing(self._progress), ignoring:
             if self._needs_start:
                 self._start.remember()
+            if self._retention:
+                self._retention.begin()
             run.begin(choice)
             update = create_update(trainer, plan.total_steps, has_own_schedule="create_scheduler" in hooks)
             self._stepper = Stepper(trainer, update, self._loss, self._pipeline, hooks, self.stop, self._retention)

@@ -124,6 +124,9 @@ def estimate_memory(
     weights += base * weight_bytes + adapter * trained_bytes
     if config.compares_with_start:
         weights += base * weight_bytes + (adapter if source.stored else counts.whole) * trained_bytes
+    if config.max_forgetting is not None and config.fuses_update:
+        # The search copies the tuned weights. Otherwise they take the place of the gradients.
+        weights += base * weight_bytes + adapter * trained_bytes
     second = _bytes_of_second(counts.second, on_cpu, is_16_bit) if counts.second else 0
     if counts.second and can_be_split(counts.second, degrees):
         weights, second = weights + second, 0

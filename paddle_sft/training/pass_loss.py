@@ -122,7 +122,9 @@ class PassLoss:
     def _losses(self, model: nn.Layer, batch: Batch) -> Losses:
         if self.criterion.occasion is None:
             self.criterion.begin("held-out")
-        return self.criterion.loss_of(batch)(model)
+        losses = self.criterion.loss_of(batch)(model)
+        self.criterion.behind_hook = None if paddle.is_grad_enabled() else losses
+        return losses
 
 
 def call_prediction_step(

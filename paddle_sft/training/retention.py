@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 
 import paddle
 
@@ -38,6 +38,10 @@ class Retention:
         self.criterion = DistillationLoss(start.model, start, ratio=1.0)
 
     # Training
+
+    def begin(self) -> None:
+        """A run starts, from whatever the model has become since it was last measured."""
+        vars(self).pop("_loss_of_start", None)
 
     def passes(self, step: int) -> list[ForwardPass]:
         """This rank's share of one more global batch. The rows go round in epochs of their own."""
@@ -96,10 +100,12 @@ class Retention:
         budget = self._config.max_forgetting
         if budget is None:
             return {}
-        scale = self._start.update_scaler(self._config.save_dtype)
+        # It copies the weights, which a run within its budget may have no need of.
+        scaler = cache(lambda: self._start.update_scaler(self._config.save_dtype))
 
         def forgetting_at(share: float) -> float:
-            scale(share)
+            if share < 1 or self._config.save_dtype:
+                scaler()(share)
             return self._forgetting(self._loss())
 
         if (unscaled := forgetting_at(1.0)) <= budget:
@@ -116,7 +122,7 @@ class Retention:
             else:
                 high = middle
         if low:
-            scale(low)
+            scaler()(low)
         else:
             forgetting = forgetting_at(0.0)
             logger.warning("no part of the update meets max_forgetting; raise that, or set retain_kl_weight")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from paddle_sft import PackedDataset
+from paddle_sft import PackedDataset, SFTTrainer
 from paddle_sft.models.modules import head
 from tests.support import toys
 from tests.support.objectives import PAIRS, RETAINED, ROWS, retained_file, train_case, trainer_for
@@ -96,3 +96,14 @@ def test_a_resumed_run_keeps_the_reference_of_its_start(runs, name, tmp_path):
     checkpoint = tmp_path / "cut" / "checkpoint-1"
     found = train_case(request["start"], tmp_path / "rest", **settings, resume_from_checkpoint=checkpoint)
     assert found == {metric: pytest.approx(value, rel=1e-5, abs=1e-6) for metric, value in expected.items()}
+
+
+@pytest.mark.parametrize("name", ["kd", "dpo"])
+def test_a_hook_that_only_calls_the_default_loss_changes_no_metric(runs, name, tmp_path):
+    class Passing(SFTTrainer):
+        def compute_loss(self, model, inputs, return_outputs=False):
+            return super().compute_loss(model, inputs, return_outputs)
+
+    settings, expected, request = runs[name]
+    found = train_case(request["start"], tmp_path / "out", **settings, kind=Passing)
+    assert found == {metric: pytest.approx(value, rel=1e-4, abs=1e-5) for metric, value in expected.items()}

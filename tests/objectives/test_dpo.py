@@ -9,9 +9,10 @@ import pytest
 
 from paddle_sft import InputError, PackedDataset, SFTConfig, load_dataset
 from paddle_sft.commands.main import main
+from paddle_sft.data.tokenizer import Tokenizer
 from paddle_sft.loading.model import LanguageModel
 from paddle_sft.objectives.registry import objective_of
-from tests.support import toys
+from tests.support import chats, toys
 from tests.support.objectives import PAIRS, train_case, trainer_for
 from tests.support.running import flags, logged, make_trainer
 from tests.support.toys import words
@@ -34,6 +35,7 @@ LAYOUTS = {
     "TRL, with strings": {"prompt": HISTORY, **TEXTS},
     "TRL, with no prompt": WHOLE,
     "UltraFeedback": {"prompt": "w5", **WHOLE, "messages": WHOLE["chosen"]},
+    "with its answer repeated": {"messages": WHOLE["chosen"], **TEXTS},
     "alpaca": {"instruction": "w7", "input": "w8", "history": [["w5", "w6"]], **TEXTS},
     "ShareGPT": {"conversations": list(map(shared, HISTORY)), "chosen": shared(GOOD), "rejected": shared(BAD)},
     "PaddleFormers": {"messages": HISTORY, "chosen_response": [GOOD], "rejected_response": [BAD]},
@@ -108,6 +110,8 @@ def test_a_pair_that_is_cut_keeps_one_prompt_and_some_of_each_answer(seed, token
         ({"chosen": [turn("user", 5), GOOD], "rejected": [turn("user", 6), BAD]}, "different prompts"),
         ({"prompt": "w40", **WHOLE}, '"prompt" is not the start'),
         ({"chosen": [GOOD], "rejected": [BAD]}, "has no prompt"),
+        ({"prompt": HISTORY, "chosen": WHOLE["chosen"], "rejected": "w11"}, "give both in one form"),
+        ({"messages": [*HISTORY, turn("assistant", 40)], **TEXTS}, "neither the chosen nor the rejected"),
         ({"src": "w5", "response": ["w6", "w7"], "sort": [1, 1]}, "two different numbers"),
         ({"src": "w5", "response": ["w6"], "sort": [1, 0]}, "two answers"),
         ({"src": "w5", "tgt": "w8", "response": ["w6", "w7"], "sort": [1, 0]}, "one less"),
@@ -219,3 +223,52 @@ def test_other_tools_keys_are_taken():
     assert SFTConfig(stage="DPO", beta=0.2, loss_type=["sigmoid"], model_with_dpo_criterion=True) == ours
     assert SFTConfig(stage="dpo", pref_beta=0.2, pref_loss="sigmoid", pref_ftx=0) == ours
     assert SFTConfig(pref_loss="simpo", loss_type="nll") == SFTConfig()
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"input_ids": [1, 5, 6, 2]},
+        {"prompt": "w5", "completion": "w6"},
+        {"prompt": "w5", "choices": ["w6", "w7"], "label": 0},
+        {"src": ["w5"], "tgt": ["w6"], "response": ["w7", "w8"], "sort": [1, 0]},
+    ],
+)
+def test_sft_trains_a_rows_own_answer_beside_a_pair(row, tokenizer):
+    (pack,) = PackedDataset([{**row, **TEXTS}], tokenizer)
+    assert pack["labels"].tolist()[-2:] == [6, 2]
+
+
+def test_named_columns_may_hold_whole_chats_and_an_answer_may_be_json_with_a_role(tokenizer):
+    keys = {"prompt_field": "q", "response_field": "a", "rejected_field": "b"}
+    row = {"q": "w5", "a": WHOLE["chosen"], "b": WHOLE["rejected"]}
+    assert sides([row], tokenizer, **keys)[0] == sides([WHOLE], tokenizer)[0]
+    assert (
+        len(sides([{"prompt": "w5", "chosen": '{"role": "user", "name": "w6"}', "rejected": "w7"}], tokenizer)[0]) == 1
+    )
+    assert "empty answer" in sides([{"q": "w5", "a": "w6", "b": ""}], tokenizer, **keys)[1].notices()[0]
+
+
+def test_long_texts_keep_their_difference_and_a_pair_that_loses_it_is_dropped(tokenizer):
+    start = words(*range(5, 40))
+    rows = [{"chosen": f"{start} w50", "rejected": f"{start} w51"}]
+    rows += [{"prompt": "w5", "chosen": f"{start} w50", "rejected": f"{start} w51"}]
+    found, dataset = sides(rows, tokenizer, max_length=6)
+    assert found == [[([36, 37, 38, 39, 50, 2], [50, 2]), ([36, 37, 38, 39, 51, 2], [51, 2])]]
+    assert [dataset.stat()[f"{fate}_rows"] for fate in ("truncated", "dropped", "split")] == [1, 1, 0]
+
+
+@pytest.mark.parametrize("name", ["granite3.3", "gemma4"])
+def test_both_sides_get_the_prompt_of_the_one_that_reasons(name, real_data, tmp_path):
+    template = next((real_data / "chat_templates").glob(f"{name}*"))
+    pair = {"prompt": "Why?", "chosen": [chats.says("Good", reasoning_content="Hmm")], "rejected": "Bad"}
+    (((first, good), (second, bad)),), _ = sides([pair], Tokenizer(chats.write_bpe(tmp_path)), chat_template=template)
+    shortest = min(len(first) - len(good), len(second) - len(bad))
+    assert first[: shortest - 3] == second[: shortest - 3]
+
+
+def test_a_trainer_without_training_rows_compares_an_adapter_with_its_base(llama, tmp_path):
+    found = train_case(llama, tmp_path / "out", stage="dpo", lora=True)
+    again = make_trainer(tmp_path / "out", None, PAIRS[:5], stage="dpo").evaluate()
+    assert again["eval_rewards/margins"] == pytest.approx(found["eval_rewards/margins"], abs=1e-5)
+    assert "- dpo" in (tmp_path / "out" / "README.md").read_text()

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from paddle_sft.peft.lora import merge_lora
 from tests.support import toys
 from tests.support.running import logged, make_trainer
 
@@ -56,6 +57,7 @@ def test_measuring_changes_no_weight_and_the_kl_term_holds_the_model(given, tmp_
         {},
         {"lora": True},
         {"save_dtype": "bfloat16"},
+        {"save_dtype": "bfloat16", "freeze_trainable_layers": 1},
         {"optim": "adalomo"},
         {"load_best_model_at_end": True, "eval_steps": 4},
     ],
@@ -103,15 +105,17 @@ def test_plain_text_is_retained_beside_a_task_with_its_own_columns(given, tmp_pa
     (tmp_path / "task.csv").write_text("Ask,Reply\nw5,w6\nw7,w8\n")
     (tmp_path / "known.txt").write_text("w9 w10 w11\nw12 w13\n")
     columns = {"dataset_name_or_path": tmp_path / "task.csv", "prompt_field": "Ask", "response_field": "Reply"}
-    for name, tokens in {"known.txt": 7, "task.csv": 4}.items():
+    (tmp_path / "half.csv").write_text("Ask,prompt,completion\nw5,w6,w7 w8\n")
+    for name, tokens in {"known.txt": 7, "half.csv": 3, "task.csv": 4}.items():
         found = command(
             "inspect", model_name_or_path=given["model_name_or_path"], **columns, retain_dataset=tmp_path / name
         )
         assert found["eval_sets"]["retain"]["trained_tokens"] == tokens
 
 
-def test_the_lowest_kl_can_choose_the_best_model(given, tmp_path, command):
-    best = {"metric_for_best_model": "retain_kl", "load_best_model_at_end": True, "eval_steps": 2}
+@pytest.mark.parametrize("metric", ["retain_kl", "retain_ppl_increase"])
+def test_the_least_forgetting_can_choose_the_best_model(given, metric, tmp_path, command):
+    best = {"metric_for_best_model": metric, "load_best_model_at_end": True, "eval_steps": 2}
     assert command("train", **given, **QUICK, **best, output_dir=tmp_path)["best_step"] == 2
 
 
@@ -136,3 +140,14 @@ def test_rows_can_be_given_in_python(given):
 def test_what_cannot_work_is_refused(given, settings, problem, tmp_path, refusal):
     assert problem in refusal("train", **given | settings, output_dir=tmp_path / "out")
     assert not (tmp_path / "out" / "model.safetensors").exists()
+
+
+def test_once_the_adapter_is_merged_only_the_perplexity_is_left(given):
+    trainer = make_trainer(
+        given["model_name_or_path"], TASK, retain_dataset=given["retain_dataset"], lora=True, **QUICK
+    )
+    before = trainer.train().metrics
+    merge_lora(trainer.model)
+    after = trainer.evaluate()
+    assert after["eval_retain_ppl"] == pytest.approx(before["eval_retain_ppl"], rel=1e-4)
+    assert "eval_retain_kl" not in after

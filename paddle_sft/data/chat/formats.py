@@ -49,9 +49,9 @@ def read_row(given: Mapping[str, object], config: RowKeys) -> ParsedRow:
     if problem := getattr(given, "problem", None):
         raise InputError(problem)
     row = _Row(given)
-    if not (config.prompt_field or config.text_field) and pairs.is_only_a_pair(row):
-        row = _Row(pairs.sides_of(given)[0])
-        row.notices.append(PAIR_NOTICE)
+    if not (config.prompt_field or config.text_field) and pairs.may_be_pair(row) and not _has_own_answer(given):
+        chosen = read_pair(given, config)[0]
+        return chosen._replace(notices=[*chosen.notices, PAIR_NOTICE])
     weight = columns.weight_of(config.weight_field, row) if config.weight_field else 1.0
     content = _content(row, config)
     row.notices += [NO_WEIGHT_NOTICE] * (weight is None) + list(map(unread, row.unread_as_typed()))
@@ -62,14 +62,31 @@ def read_pair(given: Mapping[str, object], config: RowKeys) -> tuple[ParsedRow, 
     """The row with its chosen answer, and with its rejected one."""
     if problem := getattr(given, "problem", None):
         raise InputError(problem)
+    row, names = Fields(given), (config.response_field, config.rejected_field)
+    if config.prompt_field and all(isinstance(n, str) and pairs.is_whole_chat(row.get(plain_name(n))) for n in names):
+        sides = {"chosen": row.require(str(names[0])), "rejected": row.require(str(names[1]))}
+        given = {**{name: given[name] for name in row.unread_as_typed()}, **sides}
+        config = config.model_copy(update={"prompt_field": None, "response_field": None})
     if not config.prompt_field:
-        chosen, rejected = pairs.sides_of(given)
-        return read_row(chosen, config), read_row(rejected, config)
+        chosen, rejected, left_out = pairs.sides_of(given)
+        first = read_row(chosen, config)
+        return first._replace(notices=[*first.notices, *map(unread, left_out)]), read_row(rejected, config)
+    row.require(str(config.rejected_field))
     other = config.model_copy(update={"response_field": config.rejected_field})
     first, second = read_row(given, config), read_row(given, other)
     # Neither side has read the other's field.
-    notices = [notice for notice in first.notices if notice in second.notices]
-    return first._replace(notices=notices), second._replace(notices=[])
+    of_one = set(map(unread, given)) & (set(first.notices) ^ set(second.notices))
+    first, second = (side._replace(notices=[n for n in side.notices if n not in of_one]) for side in (first, second))
+    return first, second
+
+
+def _has_own_answer(given: Mapping[str, object]) -> bool:
+    """Some data sets have a plain answer beside the pair, and can be read either way."""
+    try:
+        content = _content(_Row(given), RowKeys())
+    except InputError:
+        return False
+    return not isinstance(content, Conversation) or content.messages[-1].role == "assistant"
 
 
 def field_sets(config: RowKeys) -> list[tuple[str, ...]]:

@@ -19,19 +19,23 @@ FIELD_SETS = [*_ANSWERS, _RANKED]
 Side = dict[str, Any]
 
 
-def is_only_a_pair(row: Fields) -> bool:
-    """Some data sets have a plain answer beside the pair, and can be read either way."""
-    if not any(first in row and second in row and not is_missing(row[second]) for first, second in FIELD_SETS):
-        return False
-    if "sort" in row and not any(names[0] in row for names in _ANSWERS):
-        return "src" in row and isinstance(_nested(row["response"]), list)
-    chats = (_nested(row.get(name)) for name in _CHATS)
-    has_answer = any(isinstance(chat, list) and chat and _role(chat[-1]) == "assistant" for chat in chats)
-    return not has_answer and all(is_empty(row.get(name)) for name in ("completion", "output", "answer", "tgt", "text"))
+def may_be_pair(row: Fields) -> bool:
+    if any(first in row and not is_missing(row.get(second)) for first, second in _ANSWERS):
+        return True
+    return "sort" in row and "src" in row and isinstance(_nested(row.get("response")), list)
 
 
-def sides_of(given: Mapping[str, object]) -> tuple[Side, Side]:
-    """The row with its chosen answer, and with its rejected one. Each keeps the fields that are neither's."""
+def is_whole_chat(value: object) -> bool:
+    """As opposed to an answer alone."""
+    answer = _answer(value)
+    return _is_chat(answer) and _role(answer[0]) != "assistant"
+
+
+def sides_of(given: Mapping[str, object]) -> tuple[Side, Side, list[str]]:
+    """The row with its chosen answer, and with its rejected one. Each keeps the fields that are neither's.
+
+    Those of another format would be read in the pair's place. They are left out, and their names come third.
+    """
     row = Fields(given)
     if names := next((names for names in _ANSWERS if not all(is_missing(row.get(name)) for name in names)), None):
         prompt, answers = _prompt_and_answers(row, [_answer(row.require(name)) for name in names])
@@ -42,22 +46,28 @@ def sides_of(given: Mapping[str, object]) -> tuple[Side, Side]:
             f"the fields {row.names()} hold no preference pair; give prompt, chosen and rejected, "
             "or name yours with prompt_field, response_field and rejected_field"
         )
-    # A field of another format would be read in the pair's place. Under another name, it is reported as unused.
-    rest = {f"plain {name}" if plain_name(name) in _PLAIN else name: given[name] for name in row.unread_as_typed()}
+    left_out = [name for name in row.unread_as_typed() if plain_name(name) in _PLAIN]
+    rest = {name: given[name] for name in row.unread_as_typed() if name not in left_out}
     chosen, rejected = ({"text": one} if prompt is None else {"prompt": prompt, "completion": one} for one in answers)
-    return {**rest, **chosen}, {**rest, **rejected}
+    return {**rest, **chosen}, {**rest, **rejected}, left_out
 
 
 def _prompt_and_answers(row: Fields, answers: list[Any]) -> tuple[Any, list[Any]]:
     """The prompt is None for two plain texts."""
-    if all(isinstance(answer, list) and answer and _role(answer[0]) != "assistant" for answer in answers):
+    if all(map(is_whole_chat, answers)):
         return _split_chats(row, *answers)
+    if any(map(is_whole_chat, answers)):
+        raise InputError("one side of the pair is a whole chat, and the other only an answer; give both in one form")
     if name := next((name for name in ("prompt", *_CHATS, "question") if not is_empty(row.get(name))), None):
         prompt = row.require(name)
         if name not in _CHATS:
             return _nested(prompt) if _is_chat(_nested(prompt)) else prompt, answers
         chat = objects_in(name, prompt)
-        return chat[:-1] if _role(chat[-1]) == "assistant" and chat[:-1] else chat, answers
+        if _role(last := chat[-1]) != "assistant":
+            return chat, answers
+        if not (chat[:-1] and any(answer == [last] or answer in last.values() for answer in answers)):
+            raise InputError(f'"{name}" ends in an answer that is neither the chosen nor the rejected one; remove it')
+        return chat[:-1], answers
     if "instruction" in row or "input" in row:
         question = "\n".join(filter(None, map(row.optional_text, ("instruction", "input"))))
         history = from_json_text("history", row.optional("history") or [])
@@ -77,8 +87,9 @@ def _split_chats(row: Fields, chosen: list[Any], rejected: list[Any]) -> tuple[A
     if not shared or any(_role(answer[0]) != "assistant" for answer in answers):
         raise InputError("chosen and rejected are chats with different prompts; they may differ only in the answers")
     # Such rows often repeat their question.
-    texts, prompt = [value for message in shared for value in message.values()], _nested(row.optional("prompt"))
-    if not (is_empty(prompt) or prompt in texts or row["prompt"] in texts or _starts(shared, prompt)):
+    texts = [str(value).strip() for message in shared for value in message.values()]
+    prompt = row.optional("prompt")
+    if not (is_empty(prompt) or str(prompt).strip() in texts or _starts(shared, _nested(prompt))):
         raise InputError('"prompt" is not the start of the chats in chosen and rejected; remove it, or correct it')
     if _nested(row.get("messages")) == chosen:
         row.optional("messages")
@@ -142,4 +153,6 @@ def _role(message: object) -> str | None:
     if not isinstance(message, Mapping):
         return None
     fields = Fields(message)
-    return role_named(str(fields.get("role") or fields.get("from")))
+    # An answer may be a JSON object that happens to have a role.
+    says_something = not fields.keys().isdisjoint(("content", "value", "tool_calls", "function_call"))
+    return role_named(str(fields.get("role") or fields.get("from"))) if says_something else None

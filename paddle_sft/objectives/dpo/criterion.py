@@ -20,7 +20,7 @@ from paddle_sft.objectives.reference import Reference
 
 
 class PreferenceLoss(Criterion):
-    has_reference = True
+    has_reference = counts_examples = True
 
     def __init__(self, model: ParallelDecoder, reference: Reference, beta: float) -> None:
         super().__init__(model)

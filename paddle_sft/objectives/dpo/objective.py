@@ -1,5 +1,6 @@
 """DPO as an `Objective`. An example is a pair: the chosen row, and as its `tail` the rejected one. No Paddle here."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -7,7 +8,9 @@ import numpy as np
 
 from paddle_sft.config.settings import SettingError, SFTConfig
 from paddle_sft.config.token_keys import TokenKeys
-from paddle_sft.data.chat.formats import read_pair
+from paddle_sft.data.chat.conversation import Conversation
+from paddle_sft.data.chat.formats import ParsedRow, read_pair
+from paddle_sft.data.chat.turns import has_reasoning, last_round
 from paddle_sft.data.encoding import EncodedRow, EncodeRow
 from paddle_sft.data.examples import Example
 from paddle_sft.data.rows import Row
@@ -42,13 +45,14 @@ class DPO(Objective[TokenKeys]):
         return architecture
 
     def examples(self, row: Row, encode: EncodeRow, tokenizer: Tokenizer, config: TokenKeys) -> list[Example]:
-        sides = [encode(side) for side in read_pair(row, config)]
+        sides = [encode(side) for side in _with_one_switch(read_pair(row, config), tokenizer)]
         if np.array_equal(sides[0].wholes[0].ids, sides[1].wholes[0].ids):
             raise InputError("the chosen and the rejected answer are the same; remove such rows or set skip_bad_rows")
         if not all(side.examples for side in sides):
             return []
-        pair = _texts(sides) if sides[0].is_text else _with_one_prompt(sides, config.max_length)
-        if not all(side.trained.any() for side in pair):
+        pair = _texts(sides, config) if sides[0].is_text else _with_one_prompt(sides, config.max_length)
+        # Cutting may have left nothing to compare.
+        if np.array_equal(pair[0].ids, pair[1].ids) or not all(side.trained.any() for side in pair):
             return []
         ids, trained = (np.concatenate([getattr(side, part) for side in pair]) for part in ("ids", "trained"))
         return [replace(pair[0], ids=ids, trained=trained, tail=len(pair[1]))]
@@ -71,11 +75,26 @@ def _common_start(first: np.ndarray, second: np.ndarray) -> int:
     return int(np.append(first[:length] == second[:length], False).argmin())
 
 
-def _texts(sides: list[EncodedRow]) -> list[Example]:
-    """Of two plain texts, the prompt is what they start with."""
-    pair = [side.examples[0] for side in sides]
-    prompt = _common_start(pair[0].ids, pair[1].ids)
-    return [replace(side, trained=np.arange(len(side)) >= prompt) for side in pair]
+def _with_one_switch(sides: Sequence[ParsedRow], tokenizer: Tokenizer) -> Sequence[ParsedRow]:
+    """Reasoning in an answer turns the template's switch on, which changes the prompt. The other side gets that too."""
+    chats = [side.content for side in sides if isinstance(side.content, Conversation)]
+    reasons = [any(map(has_reasoning, last_round(chat.messages))) for chat in chats]
+    if len(set(reasons)) < 2:
+        return sides
+    variables = tokenizer.template.prepare(chats[reasons.index(True)])[0].variables
+    return [
+        side if has_own else side._replace(content=replace(chat, variables=variables))
+        for side, chat, has_own in zip(sides, chats, reasons, strict=True)
+    ]
+
+
+def _texts(sides: list[EncodedRow], config: TokenKeys) -> list[Example]:
+    """Of two plain texts, the prompt is what they start with. If they are too long, its start goes first."""
+    wholes = [side.wholes[0] for side in sides]
+    prompt, limit = _common_start(wholes[0].ids, wholes[1].ids), config.max_length
+    first = prompt - min(prompt, max(limit - (max(map(len, wholes)) - prompt), config.src_length or limit // 2))
+    pair = [replace(whole, trained=np.arange(len(whole)) >= prompt) for whole in wholes]
+    return [side.select(np.arange(first, len(side))[:limit]) for side in pair]
 
 
 def _with_one_prompt(sides: list[EncodedRow], max_length: int) -> list[Example]:
