@@ -42,7 +42,7 @@ def in_its_layout(tensors: Tensors, family: str) -> Tensors:
         dtype = "uint16" if tensor.dtype == "bfloat16" else tensor.dtype
 
         def read() -> np.ndarray:
-            array = (tensor.read_transposed or (lambda: tensor.read().T))() if order < 0 else tensor.read()
+            array = tensor.transposed() if order < 0 else tensor.read()
             return array.astype(tensor.dtype, copy=False).view(dtype)
 
         return LazyTensor(tensor.shape[::order], dtype, read)

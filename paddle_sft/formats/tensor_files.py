@@ -15,7 +15,7 @@ from paddle_sft.compat.torch_files import View, locate_tensors, read_tensor
 from paddle_sft.config.hub import read_json_object
 from paddle_sft.errors import InputError
 from paddle_sft.formats import paddlenlp_weights, torch_weights
-from paddle_sft.formats.tensor_writing import NAMED_TYPES
+from paddle_sft.formats.tensor_writing import NAMED_TYPES, kind_of
 
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 
@@ -111,10 +111,10 @@ class TensorFiles:
     def _entries(self, path: Path) -> list[Entry]:
         if path.suffix == ".pdparams":
             arrays = self._pickled.of(path).items()
-            return [Entry(path, name, a.shape, f"{a.dtype.kind.upper()}{8 * a.itemsize}") for name, a in arrays]
+            return [Entry(path, name, a.shape, kind_of(a.dtype)) for name, a in arrays]
         if path.suffix == ".bin":
             views = locate_tensors(path).items()
-            return [Entry(path, name, v.shape, torch_weights.kind_of(v.dtype), view=v) for name, v in views]
+            return [Entry(path, name, v.shape, kind_of(v.dtype), view=v) for name, v in views]
         return read_header(path)[0]
 
 

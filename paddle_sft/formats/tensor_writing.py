@@ -17,6 +17,11 @@ NAMED_TYPES = {"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float
 _KINDS = {name: kind for kind, name in NAMED_TYPES.items()}
 
 
+def kind_of(dtype: np.dtype) -> str:
+    """As safetensors names it."""
+    return _KINDS.get(dtype.name) or f"{dtype.kind.upper()}{8 * dtype.itemsize}"
+
+
 class LazyTensor(NamedTuple):
     """A tensor that is known by its shape and type, and is only made when its turn comes."""
 
@@ -38,6 +43,9 @@ class LazyTensor(NamedTuple):
     @classmethod
     def of(cls, array: np.ndarray) -> "LazyTensor":
         return cls(array.shape, array.dtype.name, lambda: array)
+
+    def transposed(self) -> np.ndarray:
+        return self.read_transposed() if self.read_transposed else self.read().T
 
     @property
     def bytes(self) -> int:
@@ -97,8 +105,7 @@ def write_file(path: Path, tensors: Tensors, metadata: Mapping[str, str]) -> Wri
     header: dict[str, object] = {"__metadata__": metadata}
     end = 0
     for name, tensor in tensors.items():
-        dtype = np.dtype(tensor.dtype)
-        kind = _KINDS.get(dtype.name) or f"{dtype.kind.upper()}{8 * dtype.itemsize}"
+        kind = kind_of(np.dtype(tensor.dtype))
         header[name] = {"dtype": kind, "shape": tensor.shape, "data_offsets": [end, end := end + tensor.bytes]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)

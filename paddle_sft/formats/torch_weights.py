@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import numpy as np
-
 from paddle_sft.config.hub import TORCH_ADAPTER_WEIGHTS, TORCH_INDEX, TORCH_WEIGHTS, read_json_object
 from paddle_sft.errors import InputError
 
@@ -19,8 +17,3 @@ def torch_files(folder: Path, stem: str = "model") -> list[Path]:
     if not isinstance(weight_map, dict):
         raise InputError(f"{folder / TORCH_INDEX}: weight_map is missing; fetch or copy the file again")
     return [folder / name for name in sorted(set(map(str, weight_map.values())))]
-
-
-def kind_of(dtype: np.dtype) -> str:
-    """As safetensors names it."""
-    return {"bfloat16": "BF16", "bool": "BOOL"}.get(dtype.name) or f"{dtype.kind.upper()}{8 * dtype.itemsize}"

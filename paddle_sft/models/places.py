@@ -74,13 +74,9 @@ class Stack(NamedTuple):
             return LazyTensor.joined(shape, [tensors[member] for members in self.members for member in members])
 
         def expert(members: tuple[str, ...]) -> np.ndarray:
-            return np.stack([(tensors[m].read_transposed or partial(_transposed, tensors[m]))() for m in members], -1)
+            return np.stack([tensors[member].transposed() for member in members], -1)
 
         return LazyTensor.joined(shape, [LazyTensor(shape[1:], first.dtype, partial(expert, m)) for m in self.members])
-
-
-def _transposed(tensor: LazyTensor) -> np.ndarray:
-    return tensor.read().T
 
 
 def stacks_of(architecture: ModelSpec, shapes: Shapes) -> Iterator[Stack]:
