@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
 from paddle_sft.errors import InputError
-from paddle_sft.formats.tensor_files import TensorFiles, numpy_type
+from paddle_sft.formats.tensor_files import TensorFiles, misfit, numpy_type
 
 Index = tuple[slice, ...]
 
@@ -89,9 +89,9 @@ class FloatFiles:
                 found = self.shapes.pop(scales, None)
                 # Axes of size 1 may be left out.
                 if found is None or [n for n in found if n != 1] != [n for n in grid if n != 1]:
-                    raise self._misfit(f"{name} needs {scales} of the shape {list(grid)}")
+                    raise misfit(self.folder, f"{name} needs {scales} of the shape {list(grid)}")
                 if scales in self._files.integer_types:
-                    raise self._misfit(f"{scales} holds {self._files.kind(scales)}, not floats")
+                    raise misfit(self.folder, f"{scales} holds {self._files.kind(scales)}, not floats")
                 self.scaled.add(name)
 
     def _blocks(self, name: str) -> tuple[int, ...]:
@@ -116,9 +116,9 @@ class FloatFiles:
             shape, scales = self.shapes.pop(blocks), self.shapes.pop(f"{name}_scales", None)
             fits = len(shape) == 4 and shape[3] == _FP4_GROUP // 2 and scales == shape[:3]
             if not fits or {self._files.kind(blocks), self._files.kind(f"{name}_scales")} != {"U8"}:
-                raise self._misfit(f"{blocks} and {name}_scales are not the bytes of MXFP4")
+                raise misfit(self.folder, f"{blocks} and {name}_scales are not the bytes of MXFP4")
             if name in self.shapes:
-                raise self._misfit(f"{name} is there both as floats and in MXFP4")
+                raise misfit(self.folder, f"{name} is there both as floats and in MXFP4")
             # The groups run along the inputs, which the float tensor has ahead of the outputs.
             self.shapes[name] = shape[0], shape[2] * _FP4_GROUP, shape[1]
             self.scaled.add(name)
@@ -129,6 +129,3 @@ class FloatFiles:
         exponents = self._files.read(f"{name}_scales", (experts, outputs)).astype(np.int32) - 127
         values = np.ldexp(values, exponents[..., None, None]).reshape(*values.shape[:2], self.shapes[name][1])
         return values[..., inputs].swapaxes(1, 2)
-
-    def _misfit(self, problem: str) -> InputError:
-        return InputError(f"{self.folder}: {problem}; the weights and config.json do not belong together")

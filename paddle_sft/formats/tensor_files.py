@@ -26,6 +26,10 @@ def numpy_type(kind: str) -> np.dtype:
     return np.dtype(NAMED_TYPES.get(kind) or f"<{kind[0].lower()}{int(kind[1:]) // 8}")
 
 
+def misfit(folder: Path, problem: str) -> InputError:
+    return InputError(f"{folder}: {problem}; the weights and config.json do not belong together")
+
+
 class Entry(NamedTuple):
     path: Path
     name: str

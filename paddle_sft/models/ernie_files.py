@@ -9,9 +9,8 @@ from itertools import accumulate
 
 import numpy as np
 
-from paddle_sft.errors import InputError
 from paddle_sft.formats.scaled_weights import FloatFiles, Index
-from paddle_sft.formats.tensor_files import TensorFiles
+from paddle_sft.formats.tensor_files import TensorFiles, misfit
 from paddle_sft.models.places import Place
 from paddle_sft.models.shapes import EMBEDDING, HEAD, linear_shapes
 from paddle_sft.models.spec import ModelSpec
@@ -59,10 +58,7 @@ class ErnieFiles(FloatFiles):
             return
         widths = self._qkv if joined == "qkv_proj" else [shape[0] // 2] * 2
         if sum(widths) != shape[0]:
-            raise InputError(
-                f"{self.folder}: {place.name} has {shape[0]} outputs, not {sum(widths)}; "
-                "the weights and config.json do not belong together"
-            )
+            raise misfit(self.folder, f"{place.name} has {shape[0]} outputs, not {sum(widths)}")
         for part, width, end in zip(_JOINED[joined], widths, accumulate(widths), strict=True):
             own = name.replace(joined, part)
             self._places[own], self.shapes[own] = place._replace(rows=range(end - width, end)), (width, *shape[1:])

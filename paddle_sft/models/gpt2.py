@@ -8,8 +8,7 @@ import paddle
 from paddle import nn
 from paddlenlp.transformers import GPTConfig, GPTModel
 
-from paddle_sft.errors import InputError
-from paddle_sft.formats.tensor_files import TensorFiles
+from paddle_sft.formats.tensor_files import TensorFiles, misfit
 from paddle_sft.models.decoder import Scores
 from paddle_sft.models.gpt2_config import Gpt2Config, read_gpt2_config
 from paddle_sft.models.layouts import Segments
@@ -85,19 +84,15 @@ def _names(layers: int) -> Iterator[tuple[str, list[str]]]:
 
 def _load(places: dict[str, list[paddle.Tensor]], files: TensorFiles) -> None:
     """PaddleNLP's own loader writes converted weights into the model's folder, and only warns of missing ones."""
-
-    def mismatch(problem: str) -> InputError:
-        return InputError(f"{files.folder}: {problem}; the weights and config.json do not belong together")
-
     in_files = {name.removeprefix("transformer."): name for name in files.shapes}
     # Old files hold the causal mask, and some a copy of the tied head.
     extra = [name for name in in_files if not name.endswith((".attn.bias", ".masked_bias", "lm_head.weight"))]
     files.refuse_integers(in_files[name] for name in extra)
     if extra := sorted(set(extra) - set(places)):
-        raise mismatch(f"{len(extra)} tensors have no place in the model, the first being {extra[0]}")
+        raise misfit(files.folder, f"{len(extra)} tensors have no place in the model, the first being {extra[0]}")
     for name, parts in places.items():
         shape = (*parts[0].shape[:-1], parts[0].shape[-1] * len(parts))
         if files.shapes.get(in_files.get(name, name)) != shape:
-            raise mismatch(f"there is no {name} of the shape {list(shape)}")
+            raise misfit(files.folder, f"there is no {name} of the shape {list(shape)}")
         for part, values in zip(parts, np.split(files.read(in_files[name]), len(parts), axis=-1), strict=True):
             part.set_value(np.ascontiguousarray(values, np.float32))
