@@ -132,7 +132,7 @@ class _Config(BaseModel):
     transform_config: JsonObject | None = None
 
 
-def parse_quantization(given: object, layout: FileLayout | None = None) -> Quantization | None:
+def parse_quantization(given: object, layout: FileLayout) -> Quantization | None:
     if not given:
         return None
     if isinstance(given, dict) and given.get(_VERSION_KEY, FORMAT_VERSION) != FORMAT_VERSION:
@@ -153,7 +153,7 @@ def parse_quantization(given: object, layout: FileLayout | None = None) -> Quant
             _Entries([entry])
         except re.error as error:
             raise InputError(f"quantization_config: {entry} is not a valid pattern ({error}); mend it") from None
-    return Quantization(targets, tuple(config.ignore or []), layout or FileLayout())
+    return Quantization(targets, tuple(config.ignore or []), layout)
 
 
 def quantization_json(schemes: Mapping[str, Scheme], float_layers: Iterable[str], layout: FileLayout) -> JsonObject:

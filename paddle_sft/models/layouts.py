@@ -90,8 +90,8 @@ class SharedPrefixes:
     ) -> paddle.Tensor:
         if len(self.ids) == len(self.slots):
             return self._whole.attend(layer, query, key, value, softmax)
-        query, key, value = (paddle.gather(tensor, self._slots) for tensor in (query, key, value))
-        return paddle.gather(self._whole.attend(layer, query, key, value, softmax), self._kept)
+        query, key, value = map(self._by_row, (query, key, value))
+        return self._shared(self._whole.attend(layer, query, key, value, softmax))
 
     def convolve(self, layer: int, flat: paddle.Tensor, taps: paddle.Tensor) -> paddle.Tensor:
         return self._shared(self._whole.convolve(layer, self._by_row(flat), taps))

@@ -45,9 +45,9 @@ class PackedLinear(nn.Layer):
         """`[groups, outputs]`."""
         return self.packed.group_scales()
 
-    def float_weight(self, dtype: str | paddle.dtype = "float32") -> paddle.Tensor:
+    def float_weight(self) -> paddle.Tensor:
         """`[inputs, outputs]`."""
-        return self.packed.astype(dtype)
+        return self.packed.astype("float32")
 
     def forward(self, hidden: paddle.Tensor) -> paddle.Tensor:
         """`[tokens, inputs]` to `[tokens, outputs]`."""
@@ -144,7 +144,7 @@ def layer_in(parent: nn.Layer, name: str) -> nn.Layer:
 def make_room_for_integers(model: nn.Layer, quantization: Quantization) -> None:
     for name, layer in list(model.named_sublayers()):
         if isinstance(layer, nn.Linear) and (scheme := quantization.scheme_of(name)):
-            if (inputs := layer.weight.shape[0]) % (scheme.group_size or 1):
+            if not scheme.fits(inputs := layer.weight.shape[0]):
                 raise InputError(
                     f"quantization_config: group_size {scheme.group_size} does not divide the {inputs} inputs of "
                     f"{name}; the weights and config.json do not belong together"

@@ -39,7 +39,7 @@ class DeltaNet(nn.Layer):
     def forward(self, hidden: paddle.Tensor, layout: Layout, angles: None = None) -> paddle.Tensor:
         return self.out_proj(self.attended(hidden, layout))
 
-    def attended(self, hidden: paddle.Tensor, layout: Layout, angles: None = None) -> paddle.Tensor:
+    def attended(self, hidden: paddle.Tensor, layout: Layout) -> paddle.Tensor:
         """From `[tokens, hidden_size]` to the output projection's input, `[tokens, value_heads * value_dim]`."""
         spec, tokens = self.spec, len(hidden)
         joined, gate, rate, step = self._projected(hidden)

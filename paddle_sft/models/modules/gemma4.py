@@ -1,7 +1,5 @@
 """A layer of Gemma 4: keys and values that later layers borrow, experts beside the MLP, and an input of its own."""
 
-from collections.abc import Sequence
-
 import paddle
 import paddle.nn.functional as F
 from paddle import nn
@@ -29,20 +27,15 @@ class SharingAttention(Attention):
         return [rotated(self._normed(key, 1), spec.rotary, angles).flatten(1), value.flatten(1)]
 
     def forward(
-        self, hidden: paddle.Tensor, layout: Layout, angles: Angles | None, pair: Sequence[paddle.Tensor] = ()
-    ) -> paddle.Tensor:
-        return self.o_proj(self.attended(hidden, layout, angles, pair))
-
-    def attended(
-        self, hidden: paddle.Tensor, layout: Layout, angles: Angles | None, pair: Sequence[paddle.Tensor] = ()
+        self, hidden: paddle.Tensor, layout: Layout, angles: Angles | None, *pair: paddle.Tensor
     ) -> paddle.Tensor:
         """`pair` is what `keys_and_values` has given, here or in the layer that this one borrows from."""
         spec = self.spec
         query = rotated(self._normed(self.q_proj(hidden), 0), spec.rotary, angles, self.query_scale)
-        key, value = (self._by_head(one).astype(query.dtype) for one in pair or self.keys_and_values(hidden, angles))
+        key, value = (self._by_head(one).astype(query.dtype) for one in pair)
         # Under the lender's number, a cache holds them only once.
         owner = self.index if spec.borrows_from is None else spec.borrows_from
-        return layout.attend(owner, query, key, value, self._softmax())
+        return self.o_proj(layout.attend(owner, query, key, value, self._softmax()))
 
 
 class Gemma4Layer(DecoderLayer):
@@ -62,7 +55,7 @@ class Gemma4Layer(DecoderLayer):
         spec, memo = self.spec, memo or Memo()
         self.seed, normed = memo.seed, self.branch_input(hidden, spec.attention_norm)
         pair = self.self_attn.keys_and_values(normed, angles) if spec.attention.borrows_from is None else taken[:2]
-        hidden = self.add_branch(hidden, self.self_attn(normed, layout, angles, pair), spec.attention_output_norm)
+        hidden = self.add_branch(hidden, self.self_attn(normed, layout, angles, *pair), spec.attention_output_norm)
         hidden, statistics = self.after_mlps(hidden, memo)
         if spec.input_branch:
             output = self.per_layer_projection(self.gated_input(hidden, taken[-1]))
