@@ -1,1 +1,1 @@
-"""The files that models come in: Hugging Face's, PaddleNLP's and those of compressed-tensors. No Paddle here."""
+"""The files that models come in: Hugging Face's, PaddleNLP's, compressed-tensors and GGUF's types. No Paddle here."""

@@ -1,1 +1,1 @@
-"""The operators that take the time beside matmuls. Each has a portable form, and faster ones by device."""
+"""The operators that take the time. Each has a portable form, and faster ones by device."""

@@ -78,7 +78,7 @@ def parameter_count(architecture: ModelSpec) -> int:
 
 
 def linear_shapes(architecture: ModelSpec) -> dict[str, LinearSpec]:
-    """The linear layers among them, which LoRA adapts and quantization rounds."""
+    """The linear layers among `layer_modules`, which LoRA adapts and quantization rounds."""
     return {name: part for name, part in layer_modules(architecture).items() if isinstance(part, LinearSpec)}
 
 

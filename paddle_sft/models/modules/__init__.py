@@ -1,1 +1,1 @@
-"""The parts of a decoder. Each is built from its spec, and knows nothing of ranks."""
+"""The parts of a decoder. Each is built from its spec."""
