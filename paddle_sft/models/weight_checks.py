@@ -38,7 +38,9 @@ def check_fit(
         raise misfit(folder, f"{len(extra)} tensors have no place in the model, the first being {min(extra)}")
     for name, place in places.items():
         if files.shapes[place.name] != place.shape:
-            raise misfit(folder, f"{place.name} has the shape {list(files.shapes[place.name])}, not {list(place.shape)}")
+            raise misfit(
+                folder, f"{place.name} has the shape {list(files.shapes[place.name])}, not {list(place.shape)}"
+            )
         layer, _, tensor = name.rpartition(".")
         wanted = stored_integer_type(schemes[layer], tensor) if layer in schemes else None
         if (held := files.integer_type(place.name)) != wanted:
