@@ -10,8 +10,8 @@ import ml_dtypes
 import numpy as np
 
 from paddle_sft.compat.pickles import FrugalUnpickler
-from paddle_sft.config.hub import read_json_object
 from paddle_sft.errors import InputError
+from paddle_sft.formats.shard_index import listed_shards
 from paddle_sft.formats.tensor_writing import LazyTensor, Tensors
 
 PICKLED = "model_state.pdparams"
@@ -53,8 +53,8 @@ def in_its_layout(tensors: Tensors, family: str) -> Tensors:
 def pickled_files(folder: Path) -> list[Path]:
     if (folder / PICKLED).exists():
         return [folder / PICKLED]
-    weight_map = read_json_object(folder / f"{PICKLED}.index.json", optional=True).get("weight_map") or {}
-    return [folder / name for name in sorted(set(weight_map.values()))]
+    index = folder / f"{PICKLED}.index.json"
+    return listed_shards(index) if index.exists() else []
 
 
 class PickledWeights:

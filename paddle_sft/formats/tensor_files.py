@@ -15,6 +15,7 @@ from paddle_sft.compat.torch_files import View, locate_tensors, read_tensor
 from paddle_sft.config.hub import read_json_object
 from paddle_sft.errors import InputError
 from paddle_sft.formats import paddlenlp_weights, torch_weights
+from paddle_sft.formats.shard_index import listed_shards
 from paddle_sft.formats.tensor_writing import NAMED_TYPES, kind_of
 
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
@@ -147,7 +148,4 @@ def _files(folder: Path, stem: str) -> list[Path]:
         if saved_by_torch := torch_weights.torch_files(folder, stem):
             return saved_by_torch
         raise InputError(f"{folder}: there is no {single.name} or {index.name}, and no .bin or .pdparams weights")
-    weight_map = read_json_object(index).get("weight_map")
-    if not isinstance(weight_map, dict):
-        raise InputError(f"{index}: weight_map is missing; fetch or copy the file again")
-    return [folder / name for name in sorted({str(name) for name in weight_map.values()})]
+    return listed_shards(index)

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from paddle_sft.config.hub import TORCH_ADAPTER_WEIGHTS, TORCH_INDEX, TORCH_WEIGHTS, read_json_object
-from paddle_sft.errors import InputError
+from paddle_sft.config.hub import TORCH_ADAPTER_WEIGHTS, TORCH_INDEX, TORCH_WEIGHTS
+from paddle_sft.formats.shard_index import listed_shards
 
 
 def torch_files(folder: Path, stem: str = "model") -> list[Path]:
@@ -13,7 +13,4 @@ def torch_files(folder: Path, stem: str = "model") -> list[Path]:
         return [folder / single]
     if stem != "model" or not (folder / TORCH_INDEX).exists():
         return []
-    weight_map = read_json_object(folder / TORCH_INDEX).get("weight_map")
-    if not isinstance(weight_map, dict):
-        raise InputError(f"{folder / TORCH_INDEX}: weight_map is missing; fetch or copy the file again")
-    return [folder / name for name in sorted(set(map(str, weight_map.values())))]
+    return listed_shards(folder / TORCH_INDEX)
