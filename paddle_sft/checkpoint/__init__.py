@@ -1,1 +1,1 @@
-"""A run's folder: its lock, its checkpoints, and where a run starts. Nothing here imports Paddle."""
+"""A run's folder: its lock, its checkpoints, and where a run starts. Only `optimizer_state` imports Paddle."""

@@ -10,7 +10,14 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from paddle_sft.checkpoint.run_folder import RESULT_FILES, UNFINISHED, check_spares_inputs, checkpoints_in, inputs_of
+from paddle_sft.checkpoint.run_folder import (
+    RESULT_FILES,
+    RUN_CONFIG,
+    UNFINISHED,
+    check_spares_inputs,
+    checkpoints_in,
+    inputs_of,
+)
 from paddle_sft.config.hub import read_json_object
 from paddle_sft.config.settings import SettingError, SFTConfig
 from paddle_sft.config.upload_keys import UploadKeys
@@ -83,12 +90,16 @@ def command_of(name: str, config: SFTConfig) -> Command:
     return {"name": name, **config.model_dump(mode="json", exclude=idle)}
 
 
+def is_free_to_replace(folder: Path, config: SFTConfig, name: str) -> bool:
+    """What a stopped run of the same command has left there needs no `overwrite_output_dir`."""
+    return config.overwrite_output_dir or is_repeat(read_note(folder), command_of(name, config))
+
+
 def check_may_replace(folder: Path, config: SFTConfig, name: str, model_folders: Iterable[Path]) -> None:
-    """For `merge` and `quantize`. What a stopped run of the same command has left there is free to be replaced."""
+    """For `merge`, `quantize` and `export`."""
     check_not_in_use(folder)
     check_spares_inputs(folder, inputs_of(config, model_folders))
-    is_free = config.overwrite_output_dir or is_repeat(read_note(folder), command_of(name, config))
-    if (holds_model(folder) or checkpoints_in(folder)) and not is_free:
+    if (holds_model(folder) or checkpoints_in(folder)) and not is_free_to_replace(folder, config, name):
         raise SettingError("output_dir", f"{folder} already holds a model; choose another, or set overwrite_output_dir")
 
 
@@ -107,7 +118,7 @@ def mark_unfinished(folder: Path, command: Command, written: Collection[str] = (
     A user's file that has the name of one of ours is set aside. `written` names those that this run already wrote.
     """
     settle(folder)
-    if not (holds_model(folder) or any((folder / name).exists() for name in (UNFINISHED, "run_config.yaml"))):
+    if not (holds_model(folder) or any((folder / name).exists() for name in (UNFINISHED, RUN_CONFIG))):
         for name in (*MODEL_FILES, *RESULT_FILES):
             if name not in written:
                 set_aside(folder / name)

@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import cast
 
-from paddle_sft.checkpoint.claim import check_may_replace, command_of, is_repeat, read_note, writing_into
+from paddle_sft.checkpoint.claim import check_may_replace, command_of, is_free_to_replace, writing_into
 from paddle_sft.checkpoint.disk_space import model_bytes
 from paddle_sft.checkpoint.run_folder import check_room, check_writable, write_run_config
 from paddle_sft.config.combinations import check_whole_on_each_rank
@@ -146,7 +146,7 @@ def _check_folder(folder: Path, config: SFTConfig, source: ModelSource, plan: Gg
     if plan and holds_model(folder):
         raise SettingError("output_dir", f"{folder} holds a model; give the GGUF file a folder of its own")
     check_may_replace(folder, config, "export", source.folders())
-    is_free = config.overwrite_output_dir or is_repeat(read_note(folder), command_of("export", config))
+    is_free = is_free_to_replace(folder, config, "export")
     names = [gguf_name(plan.gguf_type), MODELFILE] if plan and not is_free else []
     if taken := " and ".join(name for name in names if (folder / name).exists()):
         raise SettingError("output_dir", f"{folder} already holds {taken}; choose another, or set overwrite_output_dir")
