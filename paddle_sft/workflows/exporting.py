@@ -40,7 +40,7 @@ from paddle_sft.quantization.data import QuantizationData
 from paddle_sft.quantization.layer_plan import plan_blocks
 from paddle_sft.quantization.recipe import Recipe
 from paddle_sft.workflows.engine_check import compared_examples, score_in_llama_cpp
-from paddle_sft.workflows.model_steps import ModelSteps, Scored
+from paddle_sft.workflows.model_steps import ModelSteps, Scored, bytes_of_weights
 
 logger = logging.getLogger(__name__)
 
@@ -76,8 +76,7 @@ class ExportRun(ModelSteps):
             stop_tokens = stop_tokens_of(source, self.files)
             _refuse(list(folder_token_problems(scratch, self.tokenizer, self.config, stop_tokens, self.chats)))
             after = self._alone.measure(self._alone.load(scratch), self.data.measured, "exported")
-            size = sum(file.stat().st_size for file in scratch.glob("*.safetensors"))
-            return self._result(before, after, size, notes, is_float=True)
+            return self._result(before, after, bytes_of_weights(scratch), notes, is_float=True)
 
     def gguf(self, plan: GgufPlan, recipe: Recipe | None, server: Path | None) -> JsonObject:
         sources: list[Scored] = []

@@ -55,10 +55,10 @@ def _merge(config: SFTConfig) -> MergeResult:
         )
     layers, source = len(source.stored.spec.updates), on_chosen_base(source, config)
     check_may_replace(folder, config, "merge", source.folders())
-    if config.save_format == "paddlenlp":
-        check_paddlenlp_computes(source.architecture.with_quantization(None))
-    files, dtype = open_model(source.base, source.base_architecture), config.save_dtype or "float32"
     architecture = source.architecture.with_quantization(None)
+    if config.save_format == "paddlenlp":
+        check_paddlenlp_computes(architecture)
+    files, dtype = open_model(source.base, source.base_architecture), config.save_dtype or "float32"
     check_room(folder, model_bytes(architecture, dtype) + files.form.carried_bytes(dtype), "the model")
     check_upload(config, source.base)
     weights = "quantized" if source.architecture.quantization else "float"

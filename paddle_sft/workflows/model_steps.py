@@ -132,6 +132,10 @@ class ModelSteps:
         return model
 
 
+def bytes_of_weights(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+
+
 def _cast_parameters(model: LanguageModel, dtype: str) -> None:
     """`Layer.to` also casts the constants, such as a router's choice bias, which must stay float32."""
     constants = [(layer, {n: b.clone() for n, b in layer._buffers.items()}) for layer in model.sublayers()]

@@ -29,7 +29,7 @@ from paddle_sft.quantization.layer_plan import LayerPlan
 from paddle_sft.quantization.quantizer import Outcome
 from paddle_sft.quantization.recipe import Recipe
 from paddle_sft.results import QuantizedLayer
-from paddle_sft.workflows.model_steps import Calibrated, ModelSteps, Scored
+from paddle_sft.workflows.model_steps import Calibrated, ModelSteps, Scored, bytes_of_weights
 
 logger = logging.getLogger(__name__)
 
@@ -118,7 +118,7 @@ class QuantizationRun(ModelSteps):
         seconds: float,
     ) -> Attempt:
         after = self.measure(model, self.data.measured, "quantized")
-        size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+        size = bytes_of_weights(folder)
         return Attempt(layers, notes, after.loss, after.beside(before, self.topology), size, seconds)
 
     @contextmanager
