@@ -79,7 +79,7 @@ def locate_tensors(path: Path) -> dict[str, View]:
         return located
 
 
-def read_tensor(path: Path, view: View, index: tuple[slice, ...] = ()) -> np.ndarray:
+def read_tensor(path: Path, view: View, index: tuple[slice, ...]) -> np.ndarray:
     """One that `locate_tensors` found. It reads from the first value that `index` takes to the last."""
     parts = [range(size)[index[axis]] if axis < len(index) else range(size) for axis, size in enumerate(view.shape)]
     axes, width = list(zip(parts, view.strides, strict=True)), view.dtype.itemsize

@@ -28,7 +28,7 @@ def write_adapter(
     architecture: ModelSpec,
     base: str,
     tensors: Tensors,
-    base_rounding: Scheme | None = None,
+    base_rounding: Scheme | None,
 ) -> Written:
     """`folder` is None on the ranks that only send their parts."""
     form = _PeftForm(spec, architecture)

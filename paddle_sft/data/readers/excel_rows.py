@@ -110,7 +110,7 @@ def _merged_downwards(sheet: ReadOnlyWorksheet) -> dict[int, list[tuple[int, int
     """First line -> column and last line. openpyxl tells these only of a sheet that it holds in memory."""
     ranges, tail = set(), b""
     with sheet._get_source() as source:
-        while block := source.read(1 << 20):
+        while block := source.read(_BLOCK):
             ranges.update(_MERGED.findall(tail + block))
             tail = block[-64:]
     merged: dict[int, list[tuple[int, int]]] = {}

@@ -10,7 +10,7 @@ from paddle_sft.data.rows import MAX_ROW_SIZE, TOO_LARGE, Row
 _LONGEST_DOCUMENT = 1_000_000
 
 
-def text_rows(file: TextIO, name: str, sample_by: str, start: str = "") -> Iterator[Row]:
+def text_rows(file: TextIO, name: str, sample_by: str, start: str) -> Iterator[Row]:
     """`start` is what has already been read of the file."""
     for line, text in _passages(lines_of(file, name, start), sample_by):
         if problem := TOO_LARGE if len(text) > MAX_ROW_SIZE else decoding_problem(text, file):
