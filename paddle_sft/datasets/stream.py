@@ -14,6 +14,7 @@ from paddle_sft.data.notices import Tally, report_notices
 from paddle_sft.data.packing import pack_in_order, pack_tightly
 from paddle_sft.data.readers import FileRows, rows_of
 from paddle_sft.data.tokenizer import Tokenizer
+from paddle_sft.datasets.holding_out import ChosenRows
 from paddle_sft.datasets.ordering import shares_of
 from paddle_sft.datasets.packed import LISTED, check_weights, named_sets, nothing_left
 from paddle_sft.datasets.store import FileWatch, row_encoder
@@ -46,7 +47,9 @@ class RowStream:
         # The count with which each notice was last logged.
         self._reported: dict[str, int] = {}
         self._has_read_all = False
-        on_disk = (rows for rows in sets.values() if isinstance(rows, FileRows) and rows.can_be_read_again())
+        on_disk = (
+            rows for rows in map(_source_of, sets.values()) if isinstance(rows, FileRows) and rows.can_be_read_again()
+        )
         self._watch = FileWatch(file for rows in on_disk for file in rows.files)
         self._packs = self._all_passes({name if self.sources else "": rows for name, rows in sets.items()})
         # Bad rows at the start are found now, before the model loads.
@@ -165,7 +168,12 @@ def _check_keys(config: SFTConfig) -> None:
             raise SettingError(name, "cannot be epoch under lazy, which has no epochs; use steps")
 
 
+def _source_of(rows: Iterable[object]) -> Iterable[object]:
+    return rows.whole if isinstance(rows, ChosenRows) else rows
+
+
 def _can_be_read_again(rows: Iterable[object]) -> bool:
+    rows = _source_of(rows)
     return rows.can_be_read_again() if isinstance(rows, FileRows) else not isinstance(rows, Iterator)
 
 

@@ -26,7 +26,7 @@ class Reference:
         with self.model.evaluating(), paddle.amp.auto_cast(enable=False):
             yield
 
-    def soft_targets(self, batch: Batch, temperature: float = 1.0) -> SoftTargets:
+    def soft_targets(self, batch: Batch, temperature: float) -> SoftTargets:
         """They keep only the head's input, and make logits of it a chunk at a time."""
         model, hidden, is_last_stage = self.model, None, self._trained.topology.pipeline.is_last
         if is_last_stage or model.topology.pipeline.size > 1:

@@ -16,7 +16,7 @@ def frozen_weights(config: SFTConfig, architecture: ModelSpec) -> frozenset[str]
     """Those that a run without an adapter leaves as they are."""
     if not (config.do_train and config.freezing_keys):
         return frozenset()
-    weights, count = _trainable(architecture), config.freeze_trainable_layers
+    weights, count = trainable_weights(architecture), config.freeze_trainable_layers
     trained = _named_by("trainable_modules", config, architecture)
     if count is not None:
         indices = range(architecture.num_layers)
@@ -40,7 +40,7 @@ def weights_to_save(config: SFTConfig, architecture: ModelSpec) -> list[str]:
     if not (config.do_train and config.lora_modules_to_save):
         return []
     modules = {name.rpartition(".")[0] for name in _named_by("lora_modules_to_save", config, architecture)}
-    return [name for name in _trainable(architecture) if name.rpartition(".")[0] in modules]
+    return [name for name in trainable_weights(architecture) if name.rpartition(".")[0] in modules]
 
 
 def fingerprint_of_choice(config: SFTConfig, architecture: ModelSpec) -> int | None:
@@ -49,7 +49,7 @@ def fingerprint_of_choice(config: SFTConfig, architecture: ModelSpec) -> int | N
     return zlib.crc32(" ".join(names).encode()) if names else None
 
 
-def _trainable(architecture: ModelSpec) -> list[str]:
+def trainable_weights(architecture: ModelSpec) -> list[str]:
     constants = constant_names(architecture)
     return [name for name in weight_shapes(architecture) if name not in constants]
 
@@ -59,7 +59,7 @@ def _named_by(key: str, config: SFTConfig, architecture: ModelSpec, among: Colle
     if not (patterns := getattr(config, key)):
         return set()
     holders: dict[str, list[str]] = {}
-    for weight in _trainable(architecture) if among is None else among:
+    for weight in trainable_weights(architecture) if among is None else among:
         for name in _names_over(weight, architecture):
             holders.setdefault(name, []).append(weight)
     chosen: set[str] = set()

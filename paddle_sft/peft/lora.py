@@ -30,6 +30,7 @@ from paddle_sft.models.storage import widen, widen_trained
 from paddle_sft.parallel.group import Group
 from paddle_sft.parallel.sharding import held_values
 from paddle_sft.parallel.tensor import Vocabulary, copy_to_region
+from paddle_sft.peft.freezing import trainable_weights
 from paddle_sft.peft.lora_files import read_adapter
 from paddle_sft.peft.lora_spec import AdapterSpec
 from paddle_sft.peft.lora_writing import write_adapter
@@ -184,13 +185,8 @@ class Adapter:
             self._widen_base()
         # peft saves a module with all its weights.
         modules = {name.rpartition(".")[0] for name in unfrozen}
-        names = [name for name in self._base_weights() if name.rpartition(".")[0] in modules]
+        names = [name for name in trainable_weights(model.architecture) if name.rpartition(".")[0] in modules]
         self.spec = replace(self.spec, whole={**self.spec.whole, **dict.fromkeys(names, True)})
-
-    def _base_weights(self) -> list[str]:
-        """Those that can be trained."""
-        constants = constant_names(self._model.architecture)
-        return [name for name in weight_shapes(self._model.architecture) if name not in constants]
 
     def is_wider_than_base(self) -> bool:
         return self.dtype == "float32" and self._model.activation_dtype != paddle.float32
@@ -207,7 +203,7 @@ class Adapter:
         self.adopt_unfrozen()
         model, spec = self._model, self.spec
         # peft too takes any weight that the file holds over the base's.
-        beside = self._base_weights() if self.trains_base else self._in_same_stacks()
+        beside = trainable_weights(model.architecture) if self.trains_base else self._in_same_stacks()
         spec = replace(spec, whole={**dict.fromkeys(beside, False), **spec.whole})
         names = spec.shapes(model.architecture)
         own = [stored for stored in stored_parameters(model).values() if stored.name in names]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from paddle_sft.data.encoding import FATES
 from paddle_sft.files import JsonObject
 
 _BAR = 40
@@ -63,7 +64,7 @@ def _packs(result: JsonObject) -> Iterator[str]:
 
 
 def _findings(result: JsonObject) -> Iterator[str]:
-    for fate in ("truncated", "split", "dropped", "skipped"):
+    for fate in FATES:
         changes = [change for change in result["changes"] if change["fate"] == fate][:_LISTED]
         yield from _listing(
             f"{fate} rows", result[f"{fate}_rows"], ["{file}:{line}: {reason}".format(**c) for c in changes]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from paddle_sft.data.encoding import FATES
 from paddle_sft.files import JsonObject
 from paddle_sft.reports.charts import Axis
 from paddle_sft.reports.pages import render_page
@@ -13,7 +14,6 @@ from paddle_sft.reports.text import MISSING, shown, signed
 from paddle_sft.results import ChangedRows, Comparison, Interval, PerplexityRow
 
 NUMBER_COLUMNS = ("ppl", "95% interval", "bits/byte", "tokens", "KL", "same top")
-_FATES = ("truncated", "split", "dropped", "skipped")
 
 # In percent of a chart's width.
 _LEFT, _RIGHT = 6, 94
@@ -74,7 +74,7 @@ def notes(results: Sequence[PerplexityRow]) -> list[str]:
     if not all(result["ppl_ci95"] for result in results):
         lines.append("An interval needs at least 2 rows, or 64 tokens of text.")
     for result in results:
-        if changes := [f"{count:,} {fate}" for fate in _FATES if (count := result.get(f"{fate}_rows"))]:
+        if changes := [f"{count:,} {fate}" for fate in FATES if (count := result.get(f"{fate}_rows"))]:
             lines.append(f"Rows of {result['data']} for {result['model']}: {', '.join(changes)}.")
     return lines
 
@@ -126,7 +126,7 @@ def _flat(result: Mapping[str, Any]) -> JsonObject:
         "loss": result["loss"],
         **with_interval(result, "bits_per_byte"),
         **{name: result[name] for name in ("scored_tokens", "scored_bytes", "groups")},
-        **{f"{fate}_rows": result.get(f"{fate}_rows") for fate in _FATES},
+        **{f"{fate}_rows": result.get(f"{fate}_rows") for fate in FATES},
         "compared_by": comparison.get("metric"),
         **with_interval(comparison, "difference"),
         "verdict": comparison.get("verdict"),

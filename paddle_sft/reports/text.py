@@ -43,8 +43,8 @@ def shown(value: object, digits: int = 4) -> str:
     return f"{value:#.{digits}g}".removesuffix(".") if value else "0"
 
 
-def signed(value: float, digits: int = 3) -> str:
-    return ("+" if value > 0 else "") + shown(value, digits)
+def signed(value: float) -> str:
+    return ("+" if value > 0 else "") + shown(value, 3)
 
 
 def counted(count: int, noun: str) -> str:

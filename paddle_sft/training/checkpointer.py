@@ -106,7 +106,7 @@ class Checkpointer:
         # Nothing is trained after the last step.
         needs_optimizer = not (temporary and ends_run)
         changes = {"ends_run": ends_run, "temporary": temporary, "due": due, **self._run.stored()}
-        if self._run.best.step == step and not (temporary and ends_run):
+        if self._run.best.step == step and needs_optimizer:
             self._trainer.state.best_model_checkpoint = str(folder / f"checkpoint-{step}")
         changes["logs_of_step"] = sum(logs["global_step"] == step for logs in self.trainer_state()["log_history"])
         if (current := self.current) and (self._record["optimizer"] is not None or not needs_optimizer):

@@ -81,9 +81,9 @@ def estimate_memory(
     config: SFTConfig,
     degrees: Degrees,
     on_cpu: bool,
-    counts: Counts | None = None,
+    counts: Counts,
 ) -> Memory:
-    architecture, stage, counts = source.architecture, degrees.sharding_stage, counts or Counts.of(source, config)
+    architecture, stage = source.architecture, degrees.sharding_stage
     is_16_bit = (config.bf16 or config.fp16) and not on_cpu
     trained_bytes = 2 if is_16_bit and config.fp16_opt_level == "O2" else 4
     base, adapter = counts.base, counts.adapter

@@ -48,7 +48,7 @@ class Run:
         self._config: SFTConfig = self.trainer.config
         self._topology: Topology = self.trainer.topology
 
-    def begin(self, choice: Choice) -> Start:
+    def begin(self, choice: Choice) -> None:
         """Loads the weights of the checkpoint that the run goes on from, or else measures the untuned model."""
         self._start = self._topology.on_main(lambda: self._checked_start(choice))
         if self._start.checkpoint:
@@ -57,7 +57,6 @@ class Run:
         else:
             self._evaluate_untuned()
         self._model.not_finite_before_training = count_not_finite(self._model, "float32")
-        return self._start
 
     def _checked_start(self, choice: Choice) -> Start:
         config, model, plan = self._config, self._model, self.plan

@@ -13,7 +13,7 @@ from paddle_sft.config.settings import SFTConfig
 from paddle_sft.errors import InputError
 from paddle_sft.loading.model import LanguageModel
 from paddle_sft.objectives.criterion import Forward
-from paddle_sft.objectives.inputs import Inputs, inputs_of
+from paddle_sft.objectives.inputs import COUNT, Inputs, inputs_of
 from paddle_sft.optim.update import NonFiniteGradientError, Update
 from paddle_sft.parallel.pipeline import Activations, Pipeline, StagePass
 from paddle_sft.parallel.totals import Totals
@@ -123,7 +123,7 @@ class Stepper:
         self._loss.running = one, self._may_change_inputs(), StepLosses(self._model.topology, 0, [], False)
         with self._trainer.autocast_smart_context_manager():
             if self._model.topology.degrees.sharding_stage == 3:
-                loss = self._trainer.compute_loss(self._update.model, {**inputs, "num_items_in_batch": 1.0})
+                loss = self._trainer.compute_loss(self._update.model, {**inputs, COUNT: 1.0})
             else:
                 loss = self._loss.compute_loss(self._update.model, inputs, return_outputs=False)
         self._backward(loss * 0)

@@ -9,9 +9,8 @@ import pytest
 from paddle_sft import InputError, SFTConfig
 from paddle_sft.data.templates.adapting import NOTICES
 from paddle_sft.data.tokenizer import Tokenizer
-from tests.support.chats import ROWS, encoded, write_tagged_bpe
+from tests.support.chats import ROWS, TAG, encoded, write_tagged_bpe
 
-TAG = r"<[^<>\s]*[|｜][^<>\s]*>|</?(?:think|tool_call|tool_response|seed:\w+|\w+_of_turn|sop)>|\[/?[A-Z_]{4,}\]"  # noqa: RUF001
 # Each word of the rows -> whether it is trained, and what a notice calls it.
 WORDS = {
     **dict.fromkeys(["Answer1", "Answer2"], (True, "an answer")),

@@ -4,6 +4,7 @@ import csv
 import json
 import math
 import random
+import re
 
 import pytest
 
@@ -260,9 +261,10 @@ def test_long_texts_keep_their_difference_and_a_pair_that_loses_it_is_dropped(to
 
 @pytest.mark.parametrize("name", ["granite3.3", "gemma4"])
 def test_both_sides_get_the_prompt_of_the_one_that_reasons(name, real_data, tmp_path):
-    template = next((real_data / "chat_templates").glob(f"{name}*"))
+    template = (real_data / "chat_templates" / f"{name}.jinja").read_text()
+    tokenizer = Tokenizer(chats.write_tagged_bpe(tmp_path, set(re.findall(chats.TAG, template))))
     pair = {"prompt": "Why?", "chosen": [chats.says("Good", reasoning_content="Hmm")], "rejected": "Bad"}
-    (((first, good), (second, bad)),), _ = sides([pair], Tokenizer(chats.write_bpe(tmp_path)), chat_template=template)
+    (((first, good), (second, bad)),), _ = sides([pair], tokenizer, chat_template=template)
     shortest = min(len(first) - len(good), len(second) - len(bad))
     assert first[: shortest - 3] == second[: shortest - 3]
 

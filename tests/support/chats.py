@@ -12,6 +12,7 @@ SPECIALS = [
     *("<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"),
     *("<start_of_turn>", "<end_of_turn>", "[INST]", "[/INST]", "[TOOL_CALLS]"),
 ]
+TAG = r"<[^<>\s]*[|｜][^<>\s]*>|</?(?:think|tool_call|tool_response|seed:\w+|\w+_of_turn|sop)>|\[/?[A-Z_]{4,}\]"  # noqa: RUF001
 ASK = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}" + ASK
 _SYSTEM_APART = (

@@ -9,8 +9,8 @@ from paddle_sft.config.token_keys import RowKeys
 from paddle_sft.data.chat import columns, marks, pairs
 from paddle_sft.data.chat.content import REASONING_NAMES
 from paddle_sft.data.chat.conversation import Content, Conversation, Message, Tokens
-from paddle_sft.data.chat.fields import Fields, as_text, from_json_text, plain_name
-from paddle_sft.data.chat.messages import objects_in, parse_messages, role_named
+from paddle_sft.data.chat.fields import Fields, as_text, plain_name
+from paddle_sft.data.chat.messages import history_of, objects_in, parse_messages, role_named
 from paddle_sft.data.chat.token_rows import parse_tokens
 from paddle_sft.data.chat.tool_calls import parse_tools
 from paddle_sft.data.notices import unread
@@ -181,10 +181,9 @@ def _answer(name: str, row: _Row) -> list[Message]:
 
 
 def _alpaca(row: _Row) -> list[Message]:
-    history = from_json_text("history", row.optional("history") or [])
-    if not isinstance(history, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
-        raise InputError('"history" must be a list of [prompt, answer] pairs')
-    messages = [message for prompt, answer in history for message in _round("history", prompt, "history", answer)]
+    messages = [
+        message for prompt, answer in history_of(row) for message in _round("history", prompt, "history", answer)
+    ]
     prompt = "\n".join(filter(None, [row.text("instruction"), row.optional_text("input")]))
     return [*messages, Message("user", prompt), *_answer("output", row)]
 

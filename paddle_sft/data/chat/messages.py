@@ -1,6 +1,6 @@
 """Lists of messages, in the spellings of OpenAI, ShareGPT, Anthropic and the common fine-tuning tools."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from paddle_sft.data.chat.content import REASONING_NAMES, Body
@@ -38,6 +38,13 @@ def objects_in(name: str, value: object) -> list[Mapping[str, object]]:
     if not (value and isinstance(value, list) and all(isinstance(item, Mapping) for item in value)):
         raise InputError(f'"{name}" must be a list of objects like {{"role": "user", "content": "..."}}')
     return value
+
+
+def history_of(row: Fields) -> list[Sequence[object]]:
+    history = from_json_text("history", row.optional("history") or [])
+    if not isinstance(history, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
+        raise InputError('"history" must be a list of [prompt, answer] pairs')
+    return history
 
 
 def role_named(typed: str) -> str | None:

@@ -6,7 +6,7 @@ from itertools import cycle, takewhile
 from typing import Any
 
 from paddle_sft.data.chat.fields import Fields, from_json_text, is_empty, is_missing, plain_name
-from paddle_sft.data.chat.messages import objects_in, role_named
+from paddle_sft.data.chat.messages import history_of, objects_in, role_named
 from paddle_sft.errors import InputError
 
 _ANSWERS = [("chosen", "rejected"), ("chosen_response", "rejected_response")]
@@ -70,10 +70,7 @@ def _prompt_and_answers(row: Fields, answers: list[Any]) -> tuple[Any, list[Any]
         return chat[:-1], answers
     if "instruction" in row or "input" in row:
         question = "\n".join(filter(None, map(row.optional_text, ("instruction", "input"))))
-        history = from_json_text("history", row.optional("history") or [])
-        if not isinstance(history, list) or not all(isinstance(one, list | tuple) and len(one) == 2 for one in history):
-            raise InputError('"history" must be a list of [prompt, answer] pairs')
-        return _alternating("user", [*(text for one in history for text in one), question]), answers
+        return _alternating("user", [*(text for one in history_of(row) for text in one), question]), answers
     if "prompt" in row or not all(isinstance(answer, str) for answer in answers):
         raise InputError('the pair has no prompt; add "prompt", or give chosen and rejected as whole chats')
     return None, answers

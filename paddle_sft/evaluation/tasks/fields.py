@@ -6,6 +6,7 @@ from numbers import Integral
 from typing import Any
 
 from paddle_sft.data.readers import Row, as_row
+from paddle_sft.data.rows import blaming
 from paddle_sft.errors import InputError
 from paddle_sft.evaluation.tasks.base import Fields, Task
 
@@ -64,9 +65,8 @@ def questions_of(task: Task, raw_rows: Iterable[Fields]) -> list[Row]:
 def naming_the_row(row: Row) -> Iterator[None]:
     """A user's task may simply index a row, so a KeyError is a complaint about the row too."""
     try:
-        yield
-    except InputError as error:
-        raise InputError(f"{row.place}: {error}") from None
+        with blaming(row):
+            yield
     except KeyError as error:
         raise InputError(f"{row.place}: the task needs the field {error}, which is missing") from error
 
