@@ -1,10 +1,13 @@
 """The manual's commands and every recipe run, with a tiny model in place of the hub's and small files as the data."""
 
 import io
+import os
 import re
 import shlex
 import shutil
+import subprocess
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 
@@ -43,7 +46,8 @@ def workplace(tiny, tmp_path, monkeypatch):
     toys.write_rows(tmp_path / "pairs.jsonl", pairs)
     toys.write_rows(tmp_path / "chats.jsonl", rows[36:40])
     (tmp_path / "docs").mkdir()
-    shutil.copy(ROOT / "docs/tickets.csv", "docs")
+    for file in (ROOT / "docs").glob("tickets.*"):
+        shutil.copy(file, "docs")
     (tmp_path / "data/wikitext2").mkdir()
     for name, part in {
         "wiki.txt": rows[:9],
@@ -75,6 +79,20 @@ def shell_lines(page):
     # Slurm's launch line is inside `bash -c '...'`.
     lines = re.sub(r"srun .*? -c '(.*)'", r"\1", text).splitlines()
     return [words for line in lines if (words := shlex.split(line, comments=True))]
+
+
+@pytest.mark.usefixtures("workplace")
+def test_the_tutorial_ends_in_an_answer_from_llama_cpp(llama_server, monkeypatch):
+    page = ROOT / "docs/tutorial.md"
+    assert (ROOT / "docs/tickets.yaml").read_text().endswith(*blocks(page, "yaml"))
+    monkeypatch.setenv("PATH", str(llama_server.parent), prepend=os.pathsep)
+    *ours, last = shell_lines(page)
+    for words in ours:
+        assert main([*words[1:], "--num_train_epochs", "6", "--learning_rate", "1e-2"]) == 0, words
+    assert (Path("sorter-gguf") / "all_results.json").read_text().count('"checked_in": "llama.cpp"') == 1
+    asked = subprocess.run([*last, "-n", "8"], stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=60)
+    assert asked.returncode == 0, asked.stderr
+    assert re.search("account|billing|bug|shipping", asked.stdout.partition("download it.")[2]), asked.stdout
 
 
 @each_page

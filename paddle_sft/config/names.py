@@ -232,7 +232,7 @@ _REFUSED: dict[str, dict[str, tuple[object, ...]]] = {
         "ckpt_quant_stage": ("O0",),
         "ordered_save_group_size": (0,),
     },
-    "is not supported; output_dir holds a Hugging Face folder and metrics.jsonl, and `export` makes an engine's files": {
+    "is not supported; output_dir holds a Hugging Face folder and metrics.jsonl; for an engine, use `export`": {
         **dict.fromkeys(["do_export", "to_static", "autotuner_benchmark"], _OFF),
         "metrics_output_path": (),
     },

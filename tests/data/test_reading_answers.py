@@ -13,8 +13,8 @@ from paddle_sft.data.answers.reader import AnswerReader
 from paddle_sft.data.answers.values import Untyped, same_value
 from paddle_sft.data.chat.conversation import Call, Message
 from paddle_sft.data.tokenizer import Tokenizer
-from tests.data.test_real_templates import TAG
 from tests.support import chats
+from tests.support.chats import TAG
 
 _TEXTS = [
     "Brest",

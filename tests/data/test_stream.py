@@ -94,7 +94,8 @@ def test_group_by_length_gives_a_step_similar_rows_and_each_row_once(tokenizer):
     assert list(map(max, grouped[:-1])) != sorted(map(max, grouped[:-1]))
 
 
-def test_a_lazy_run_stops_at_the_step_after_its_file_was_rewritten(llama, refusal, tmp_path, monkeypatch):
+@pytest.mark.parametrize("keys", [{}, {"dataset_columns": "prompt,completion"}])
+def test_a_lazy_run_stops_at_the_step_after_its_file_was_rewritten(keys, llama, refusal, tmp_path, monkeypatch):
     data, take = write_rows(tmp_path / "rows.jsonl", random_rows(14)), RowStream.take
 
     def take_and_rewrite(rows, count):
@@ -104,5 +105,5 @@ def test_a_lazy_run_stops_at_the_step_after_its_file_was_rewritten(llama, refusa
 
     monkeypatch.setattr(RowStream, "take", take_and_rewrite)
     settings = {"model_name_or_path": llama, "dataset_name_or_path": data, "output_dir": tmp_path / "out"}
-    assert f"{data}: the file changed during the run" in refusal("train", **settings, lazy=True, max_steps=3)
+    assert f"{data}: the file changed during the run" in refusal("train", **settings, **keys, lazy=True, max_steps=3)
     assert not (tmp_path / "out/model.safetensors").exists()

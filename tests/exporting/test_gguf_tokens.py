@@ -17,8 +17,8 @@ from paddle_sft.exporting.llama_cpp.modelfile import modelfile
 from paddle_sft.exporting.llama_cpp.server import serving
 from paddle_sft.exporting.llama_cpp.token_checks import check_tokens_in_file, check_tokens_in_server
 from paddle_sft.exporting.llama_cpp.vocabulary import add_vocabulary, check_vocabulary
-from tests.data.test_real_templates import TAG
 from tests.support import chats, toys
+from tests.support.chats import TAG
 from tests.support.gguf_files import QUICK, write_f32
 from tests.support.vocabularies import KINDS, ROWS, WITH_BOS, split_by, write_byte_level, write_sentencepiece
 
