@@ -59,7 +59,7 @@ def inputs_of(config: SFTConfig, model_folders: Iterable[Path] = ()) -> list[tup
 
     named = [(name, path) for name in _INPUT_KEYS for path in paths(getattr(config, name))]
     named += [("model_name_or_path", str(folder)) for folder in model_folders]
-    if config.source_file and config.source_file.name != RUN_CONFIG:
+    if config.source_file and not config.source_file.name.endswith(RUN_CONFIG):
         named.append(("the config file", str(config.source_file)))
     return [(name, Path(path).resolve()) for name, path in named if os.path.exists(path)]
 

@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 import xxhash
 
-from paddle_sft.evaluation.intervals import TOO_LITTLE, Ratio, estimate, paired_difference, verdict
+from paddle_sft.evaluation.intervals import (
+    TOO_LITTLE,
+    Ratio,
+    estimate,
+    paired_difference,
+    share_interval,
+    unseen_share,
+    verdict,
+)
 from paddle_sft.files import JsonObject
 from paddle_sft.results import ComparedModel, Confusion, Difference, Interval
 
@@ -52,6 +60,8 @@ class Measured:
                 for turn in [*record.get("earlier_calls", ()), record]:
                     made.turns[rows.name, position, turn.get("message")] = turn | place
             made.confusions.extend((rows.name, confusion) for confusion in result.confusions)
+        if "eval_retain_ppl" in metrics and "eval_retain_loss" not in metrics:
+            made.compared.append("eval_retain_ppl")
         return made
 
     def beside(self, first: "Measured | None") -> ComparedModel:
@@ -74,6 +84,9 @@ class Measured:
         rows = ours.counts | theirs.counts
         ours, theirs = ours.of_groups(rows), theirs.of_groups(rows)
         difference = paired_difference(ours, theirs)
+        if difference.margin == 0 and not self._is_loss(name):
+            # All rows changed alike, but other rows may not.
+            difference = difference._replace(margin=unseen_share(int(rows.sum())) * (1 + abs(difference.value)))
         word = verdict(difference, theirs.value, lower_is_better=self._is_loss(name))
         changes = (ours.amounts != theirs.amounts) | (ours.sizes != theirs.sizes)
         differing = changes.reshape(len(changes), -1).any(1).sum()
@@ -139,14 +152,8 @@ def _interval(name: str, ratio: Ratio, is_loss: bool) -> Interval:
     own = estimate(ratio)
     if is_loss:
         return _within(own.interval, 0, np.inf)
-    if own.margin == 0 and own.value in (0, 1):
-        # Rows that are all right or all wrong show no spread. This is the binomial's exact bound for them,
-        # which does not hold for an F1.
-        if name.endswith("_f1"):
-            return None
-        reach = 1 - 0.025 ** (1 / len(ratio.sizes))
-        return [1 - reach, 1.0] if own.value else [0.0, reach]
-    return _within(own.interval, 0, 1)
+    # The bound for rows that are all right or all wrong does not hold for an F1.
+    return None if name.endswith("_f1") and own.value in (0, 1) else share_interval(own, len(ratio.sizes))
 
 
 def _within(interval: Interval, low: float, high: float) -> Interval:

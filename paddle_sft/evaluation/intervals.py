@@ -61,6 +61,30 @@ def paired_difference(ratio: Ratio, baseline: Ratio) -> Estimate:
         )
 
 
+def share_interval(share: Estimate, groups: int) -> Interval:
+    """Clopper and Pearson's, for as many coin tosses as have the jackknife's spread (Korn and Graubard 1998).
+
+    A symmetric interval is too narrow near 0 and 1, where tuned models often are.
+    """
+    from scipy.special import betaincinv
+
+    value = min(max(share.value, 0.0), 1.0)
+    if share.margin is None:
+        return None
+    if value in (0, 1):
+        return [1 - unseen_share(groups), 1.0] if value else [0.0, unseen_share(groups)]
+    if share.margin <= ROUNDING:
+        return [value, value]
+    tosses = value * (1 - value) * (1.96 / share.margin) ** 2
+    hits, misses = value * tosses, (1 - value) * tosses
+    return [float(betaincinv(hits, misses + 1, 0.025)), float(betaincinv(hits + 1, misses, 0.975))]
+
+
+def unseen_share(groups: int) -> float:
+    """The upper bound of how common a thing may be that none of so many groups has shown."""
+    return 1 - 0.025 ** (1 / groups)
+
+
 def verdict(difference: Estimate, baseline: float, lower_is_better: bool) -> str:
     if difference.margin is None:
         return TOO_LITTLE

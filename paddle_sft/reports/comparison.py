@@ -102,7 +102,7 @@ def _notes(result: AnswerComparison) -> list[str]:
         f"A change is from {first['model']}. Its 95% interval is paired, on the same rows, so it can show a "
         "difference where the two models' own intervals overlap."
     ]
-    if "eval_accuracy" in result["compared"]:
+    if "eval_accuracy" in result["compared"] and "eval_tokens" in first["metrics"]:
         notes.append("Plain accuracy counts single tokens, each predicted from the true ones before it.")
     for model in result["results"]:
         if missing := [name for name in result["compared"] if name not in model["metrics"]]:
@@ -115,4 +115,6 @@ def _notes(result: AnswerComparison) -> list[str]:
         notes.append(
             f"The answers differ on {result['differing_prompts']:,} of {counted(result['prompts'], 'prompt')}."
         )
+    else:
+        notes.append("No answers were sampled. That needs rows with a prompt, and eval_with_do_generation.")
     return notes

@@ -12,6 +12,8 @@ from paddle_sft.config.combinations import degrees_for
 from paddle_sft.config.command_keys import answers_rows
 from paddle_sft.config.settings import SettingError, SFTConfig
 from paddle_sft.config.sources import to_yaml
+from paddle_sft.datasets.packed import PackedDataset
+from paddle_sft.datasets.retained import retained_set
 from paddle_sft.errors import InputError
 from paddle_sft.evaluation.comparison import Measured, differing_answers
 from paddle_sft.evaluation.scored import compared_models
@@ -60,7 +62,7 @@ def compare(config: SFTConfig, caller: Caller) -> AnswerComparison:
     measured = []
     for model, own_sets in zip(models, sets, strict=True):
         logger.info(f"evaluating {model.name}")
-        measured.append(_measure(model, own_sets))
+        measured.append(_measure(model, *own_sets))
         # A model holds cycles, and must be gone before the next one loads.
         gc.collect()
     differing, prompts = differing_answers(measured)
@@ -86,14 +88,16 @@ def _described(name: str, config: SFTConfig) -> _Model:
     return _Model(name, maker, source.base, source.base_architecture)
 
 
-def _prepare(config: SFTConfig, models: list[_Model]) -> list[EvaluationSets]:
+def _prepare(config: SFTConfig, models: list[_Model]) -> list[tuple[EvaluationSets, PackedDataset | None]]:
     """A bad row or missing weights must not come to light only after the models before them have answered."""
     rows, sets = rows_to_evaluate(config), []
     for model in models:
         open_model(model.base, model.base_architecture)
         logger.info(f"the rows for {model.name}:")
         try:
-            sets.append(prepare_evaluation(model.maker, rows))
+            sets.append(
+                (prepare_evaluation(model.maker, rows), retained_set(model.maker.config, model.maker.tokenizer))
+            )
         except InputError as error:
             if not sets:
                 raise
@@ -101,7 +105,7 @@ def _prepare(config: SFTConfig, models: list[_Model]) -> list[EvaluationSets]:
     return sets
 
 
-def _measure(described: _Model, sets: EvaluationSets) -> Measured:
+def _measure(described: _Model, sets: EvaluationSets, retained: PackedDataset | None) -> Measured:
     from paddle_sft.loading.load import load_model
     from paddle_sft.training.trainer import SFTTrainer
 
@@ -113,7 +117,9 @@ def _measure(described: _Model, sets: EvaluationSets) -> Measured:
 
     model, _ = load_model(str(config.model_name_or_path), config)
     tokenizer = described.maker.tokenizer
-    trainer = SFTTrainer(model=model, tokenizer=tokenizer, args=config, eval_dataset=sets, compute_metrics=keep)
+    trainer = SFTTrainer(
+        model=model, tokenizer=tokenizer, args=config, eval_dataset=sets, retain_dataset=retained, compute_metrics=keep
+    )
     metrics = {**trainer.evaluate(), **row_counts("eval", sets)}
     return Measured.of(described.name, objective_of(config, model.architecture).name, metrics, results)
 

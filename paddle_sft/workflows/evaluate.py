@@ -101,17 +101,17 @@ def row_counts(stem: str, sets: EvaluationSets) -> Metrics:
 
 def _check_best_metric(maker: SetMaker, sets: EvaluationSets) -> None:
     """Refuses now what the references already rule out. Other names are checked at the first evaluation."""
-    config, wanted = maker.config, maker.config.best_metric_name
+    config, wanted, members = maker.config, str(maker.config.best_metric_name), sets.members
+    if named := [member for member in members if member.name and wanted.startswith(f"{member.name}_")]:
+        members, wanted = named[:1], wanted.removeprefix(f"{named[0].name}_")
     if wanted not in NEEDS or config.eval_task:
         return
     if not config.eval_with_do_generation:
         raise SettingError("metric_for_best_model", f"{wanted} is measured on answers; set eval_with_do_generation")
-    names = [name for member in sets.members if member.judge for name in member.judge.metric_names(maker.tokenizer)]
+    names = [name for member in members if member.judge for name in member.judge.metric_names(maker.tokenizer)]
     if wanted not in names:
         known = ", ".join(["loss", *(name for name in NEEDS if name in names)])
-        problem = (
-            f"{wanted} needs {NEEDS[str(wanted)]}, and no evaluation set has those; choose another, such as {known}"
-        )
+        problem = f"{wanted} needs {NEEDS[wanted]}, and no evaluation set has those; choose another, such as {known}"
         raise SettingError("metric_for_best_model", problem)
 
 

@@ -178,3 +178,22 @@ def test_two_ranks_give_the_results_of_one_process(speaker, command, tmp_path):
     ]
     for mode in modes:
         assert found_in(tmp_path / mode) == expected, mode
+
+
+def test_retained_rows_are_compared_and_the_saved_settings_run_again(llama, command, refusal, tmp_path):
+    data = write_rows(tmp_path / "dev.jsonl", random_rows(4, longest=5))
+    job = {"model_name_or_path": llama, "compare_with": llama, "eval_dataset": data, "max_new_tokens": 2}
+    found = command("eval", **job, retain_dataset=data, output_dir=tmp_path / "out")
+    assert "retain_ppl" in (tmp_path / "out/comparison.csv").read_text()
+    # Four equal rows do not show that the two are equal.
+    assert found["results"][1]["versus_first"]["eval_stop_rate"]["difference_ci95"][0] < -0.5
+    assert command("eval", tmp_path / "out/comparison_run_config.yaml")["compared"] == found["compared"]
+    assert "retain_dataset: " in refusal("eval", **job, retain_dataset=tmp_path / "none.jsonl")
+
+
+def test_the_name_of_a_set_may_start_that_of_a_metric(llama, command, refusal, tmp_path):
+    data = write_rows(tmp_path / "dev.jsonl", random_rows(4, longest=5))
+    job = {"model_name_or_path": llama, "dataset_name_or_path": data, "eval_dataset": f"label={data}", "eval_steps": 1}
+    assert command("train", **job, metric_for_best_model="label_accuracy", output_dir=tmp_path / "a")["best_step"] == 1
+    line = refusal("train", **job, metric_for_best_model="label_json_valid", output_dir=tmp_path / "b")
+    assert "is measured on answers" in line

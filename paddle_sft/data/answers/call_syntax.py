@@ -16,6 +16,8 @@ Pattern = re.Pattern[str]
 NAME = r"(?P<name>[^\s<>{}\[\]()\"](?:[^\n<>{}\[\]()\"]{0,200}?[^\s<>{}\[\]()\"])??)\s*"
 # Such as Llama's <|python_tag|>, which its template does not write.
 _LEADING_TAG = re.compile(r"\s*(?:<\|\w+\|>)?\s*")
+_PYTHON_TAG = "<|python_tag|>"
+_GAP = re.compile(r"[\s;,]*")
 
 
 @dataclass(frozen=True)
@@ -39,11 +41,19 @@ class CallSyntax(ABC):
                 calls.append(call)
                 if ending["more"] is not None:
                     opened = ending
+                elif self.is_marked:
+                    opened = self.opening.search(text, ending.end())
                 else:
-                    opened = self.opening.search(text, ending.end()) if self.is_marked else None
+                    # Whatever follows has to be another call.
+                    gap = _expect(_GAP, text, ending.end())
+                    opened = gap if gap.end() < len(text) else None
         except ValueError:
-            return None if self.is_marked or calls else []
+            return None if self.is_marked or calls or self._is_begun(text.lstrip()) else []
         return calls
+
+    def _is_begun(self, text: str) -> bool:
+        """Whether an answer that does not parse, and has no marker, was meant as a call."""
+        return text.startswith(_PYTHON_TAG)
 
     @abstractmethod
     def _read_call(self, text: str, start: int) -> tuple[Call, re.Match[str]]:
@@ -56,6 +66,10 @@ class JsonCalls(CallSyntax):
 
     name_key: str
     arguments_key: str
+
+    def _is_begun(self, text: str) -> bool:
+        has_keys = all(f'"{key}"' in text for key in (self.name_key, self.arguments_key))
+        return super()._is_begun(text) or (text.startswith("{") and has_keys and json_object(text) is None)
 
     def _read_call(self, text: str, start: int) -> tuple[Call, re.Match[str]]:
         fields, end = read_json(text, start)

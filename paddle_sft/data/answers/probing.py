@@ -3,10 +3,12 @@
 What stands between those is the template's markers. A syntax is believed only if it reads harder calls back.
 """
 
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 
 from paddle_sft.data.answers.call_syntax import NAME, CallSyntax, JsonCalls, NamedCalls, PairedCalls
 from paddle_sft.data.answers.values import read_json, same_value
@@ -25,7 +27,7 @@ _HARD_CALLS = (
 )
 _PIECE = re.compile(r"(?P<id>call\d{5})|(?P<number>\d+)|<[^<>\s]+>|\w+|\S")
 # gpt-oss writes the parts of a call's header in another order than its template does.
-_HEADER_END = "<|message|>"
+HEADER_END = "<|message|>"
 
 
 def written_turn(tokenizer: Tokenizer, answer: Message) -> str:
@@ -46,9 +48,44 @@ def written_calls(tokenizer: Tokenizer, calls: Sequence[Call]) -> str:
 
 def call_syntax_of(tokenizer: Tokenizer) -> CallSyntax | None:
     """None if the template writes calls in a way that cannot be read back."""
-    probe = _Probe(tokenizer)
-    checks = [[call] for call in _HARD_CALLS] + [list(_HARD_CALLS)] * probe.writes_several
-    texts = [written_calls(tokenizer, calls) for calls in checks]
+    return _learned(partial(written_calls, tokenizer), not tokenizer.template.habits.writes_one_call)
+
+
+def leaves_syntax_open(tokenizer: Tokenizer) -> bool:
+    """Its template offers tools and writes no calls, so the model has a syntax that probing cannot find."""
+    habits = tokenizer.template.habits
+    return habits.writes_tools and not habits.call_style
+
+
+@cache
+def unwritten_syntaxes() -> tuple[CallSyntax, ...]:
+    """Those of Granite 3, LFM2, Kimi K2 and GLM-4-0414, which are such models."""
+
+    def granite(calls: Sequence[Call]) -> str:
+        return "<|tool_call|>" + json.dumps([{"name": call.name, "arguments": call.arguments} for call in calls])
+
+    def lfm2(calls: Sequence[Call]) -> str:
+        def keywords(arguments: Json) -> str:
+            assert isinstance(arguments, dict)
+            return ", ".join(f"{name}={json.dumps(value)}" for name, value in arguments.items())
+
+        return f"<|tool_call_start|>[{', '.join(f'{c.name}({keywords(c.arguments)})' for c in calls)}]<|tool_call_end|>"
+
+    def kimi(calls: Sequence[Call]) -> str:
+        form = "<|tool_call_begin|>functions.{}:0<|tool_call_argument_begin|>{}<|tool_call_end|>"
+        return "".join(form.format(call.name, json.dumps(call.arguments)) for call in calls)
+
+    def glm(calls: Sequence[Call]) -> str:
+        return f"{calls[0].name}\n{json.dumps(calls[0].arguments)}"
+
+    found = (_learned(write, write is not glm) for write in (granite, lfm2, kimi, glm))
+    return tuple(filter(None, found))
+
+
+def _learned(write: Callable[[Sequence[Call]], str], writes_several: bool) -> CallSyntax | None:
+    probe = _Probe(write, writes_several)
+    checks = [[call] for call in _HARD_CALLS] + [list(_HARD_CALLS)] * writes_several
+    texts = list(map(write, checks))
     for learn in (probe.json_calls, probe.named_calls, probe.paired_calls):
         with suppress(ValueError):
             syntax = learn()
@@ -71,10 +108,8 @@ def same_calls(given: Sequence[Call], reference: Sequence[Call]) -> bool:
 class _Probe:
     """Each method raises `ValueError` if the template's calls do not have its shape."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self.writes_several = not tokenizer.template.habits.writes_one_call
-        self._names = [_FIRST, _SECOND] if self.writes_several else [_FIRST]
+    def __init__(self, write: Callable[[Sequence[Call]], str], writes_several: bool) -> None:
+        self._write, self._names = write, [_FIRST, _SECOND] if writes_several else [_FIRST]
         self._text = self._written(_ARGUMENTS)
 
     def json_calls(self) -> JsonCalls:
@@ -93,7 +128,7 @@ class _Probe:
             start = text.index("{", text.index(name))
             words += [name, text[start : read_json(text, start)[1]]]
         opening, head, *others, closing = _around(words, text)
-        ending = rf"[^{{}}]{{0,100}}?{re.escape(_HEADER_END)}" if head.endswith(_HEADER_END) else _pattern(head)
+        ending = rf"[^{{}}]{{0,100}}?{re.escape(HEADER_END)}" if head.endswith(HEADER_END) else _pattern(head)
         # The name is as short as it can be, so something has to say where it ends.
         name_and_head = re.compile(rf"{NAME}(?![\w.-]){ending}(?=\s*[{{\[])")
         return NamedCalls(*_opening(opening), re.compile(_next(others[:1], closing)), name_and_head)
@@ -119,10 +154,10 @@ class _Probe:
 
     def _written(self, arguments: Json) -> str:
         calls = [Call(name, arguments) for name in self._names]
-        text, last = written_calls(self._tokenizer, calls), self._names[-1]
+        text, last = self._write(calls), self._names[-1]
         # A template may close several calls with more markers than one. The shorter closing does for both.
         before, _, closing = text.rpartition(last)
-        alone = written_calls(self._tokenizer, calls[-1:]).rpartition(last)[2]
+        alone = self._write(calls[-1:]).rpartition(last)[2]
         return before + last + alone if closing.startswith(alone) else text
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from paddle_sft.data.answers.probing import same_calls, written_calls
+from paddle_sft.data.answers.probing import leaves_syntax_open, same_calls, written_calls
 from paddle_sft.data.answers.reader import AnswerReader, Reply
 from paddle_sft.data.chat.conversation import Call
 from paddle_sft.data.chat.turns import reasoning_and_text
@@ -76,6 +76,12 @@ class Judge:
             logger.warning(
                 f"the chat template writes a tool call as {example[:200]!r}, a syntax that cannot be read back, so "
                 "tool_call_valid, tool_name_accuracy, tool_call_accuracy and no_call_accuracy are not measured"
+            )
+        elif has_tools and leaves_syntax_open(tokenizer):
+            logger.warning(
+                "the chat template offers tools, but does not show how its model calls them; calls are read in "
+                "<tool_call> tags, as they are trained, and in the syntaxes of Granite 3, LFM2, Kimi K2 and "
+                "GLM-4-0414. An untuned model that has another syntax seems to make no call"
             )
         cases = [_case(*asked, reader) for asked in [*prompts.items(), *earlier]]
         cases = _with_readable_calls(cases, reader, tokenizer)
