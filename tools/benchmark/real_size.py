@@ -30,7 +30,7 @@ LLAMA_3_8B = {
     "rope_theta": 500_000.0,
 }
 # Every form of the models goes on with this, and none stops.
-_ENDLESS = "1, 2, 3, 4,"
+ENDLESS = "1, 2, 3, 4,"
 QLORA = {"lora": True, "load_in_4bit": True}
 
 
@@ -78,7 +78,7 @@ class RealSize:
         """From a short prompt, so that nearly all of the time goes to new tokens."""
         forms = {"int4": {"load_in_4bit": True}, "float32": {}, "16 bits": {"bf16": True}}
         for size, model in {"135M": self.small, "1.7B": large_model()}.items():
-            job = {"model": model, "prompts": [Tokenizer(Path(model)).encode(_ENDLESS)], "new_tokens": 32}
+            job = {"model": model, "prompts": [Tokenizer(Path(model)).encode(ENDLESS)], "new_tokens": 32}
             reports = hold([Contestant(n, None, "ours.py", "generate", job | f) for n, f in forms.items()], self.rounds)
             if any(len(report["check"][0]) < 32 for own in reports.values() for report in own):
                 sys.exit("an answer stopped early, so the speeds cannot be compared")

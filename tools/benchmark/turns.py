@@ -26,9 +26,9 @@ def restart_clock() -> None:
     _started = time.perf_counter()
 
 
-def end_turn(units: float, check: object) -> None:
+def end_turn(units: float, check: object, seconds: float | None = None) -> None:
     """Reports the work since the last turn, and waits for the next. `check` must agree among the contestants."""
-    seconds = time.perf_counter() - _started
+    seconds = seconds or time.perf_counter() - _started
     # getrusage would start from the parent's peak.
     peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e9
     print(json.dumps({"speed": units / seconds, "check": check, "peak_gb": peak}), file=_channel)
