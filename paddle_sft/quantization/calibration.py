@@ -56,6 +56,10 @@ class Calibration:
         """`XᵀX`, `[width, width]`, over the first `steps` batches. Each input is `[tokens, width]`."""
         return self.total((sum_of_outer_products(x, x) for x in self.within(steps, inputs)), [width, width])
 
+    def tokens(self, steps: int, inputs: Sequence[paddle.Tensor]) -> int:
+        """How many tokens that Hessian is a sum over."""
+        return sum(self.ranks.gather(sum(map(len, self.within(steps, inputs)))))
+
     def largest(self, parts: Iterable[paddle.Tensor], shape: Sequence[int]) -> np.ndarray:
         own = paddle.zeros(shape, "float32")
         for part in parts:

@@ -16,6 +16,8 @@ from paddle_sft.quantization.grid import Grid, diagonal_blocks
 _DAMPING = 0.01
 _MORE_DAMPINGS = 8
 _REFINEMENTS = 2
+# Of 0.3, 1 and 3, this left SmolLM2-135M the least KL on other text.
+_SHRINKAGE = 3
 
 # As shares of the Hessian's mean diagonal.
 RIDGES = (0.05, 0.4, 3.0)
@@ -29,6 +31,14 @@ def output_errors(gap: Tensor, hessian: Tensor) -> Tensor:
 def damped(hessian: Tensor, share: float = _DAMPING) -> Tensor:
     """Adds a little to the diagonal, so that the matrix can be factored and unseen directions keep their weights."""
     return _with_ridge(hessian, share * (float(hessian.diagonal().mean()) or 1))
+
+
+def shrunk(hessian: Tensor, tokens: int) -> Tensor:
+    """Adds weight to the diagonal: the more, the fewer tokens there were for each input.
+
+    Few tokens show correlations that other text lacks, and GPTQ would count on them to cancel its errors.
+    """
+    return hessian + paddle.diag(hessian.diagonal() * (_SHRINKAGE * len(hessian) / max(tokens, 1)))
 
 
 def is_singular(hessian: Tensor) -> bool:

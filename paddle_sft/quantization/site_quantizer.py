@@ -26,6 +26,7 @@ from paddle_sft.quantization.gptq import (
     is_singular,
     output_errors,
     refined,
+    shrunk,
     try_ridge,
 )
 from paddle_sft.quantization.grid import Grid, storable
@@ -76,10 +77,11 @@ class SiteQuantizer:
         # All ranks now have the same sums, so each solve is left to one of them.
         ranks, rounded = calibration.ranks, None
         trials = calibration.shared(partial(try_ridge, halves[0], halves[1]), RIDGES) if halves else []
+        tokens = calibration.tokens(steps, site.inputs)
         if ranks.is_first:
             weight = corrected(weight, halves, trials)
             halves.clear()
-            rounded = list(self._rounded(weight, schemes, hessians, hessians[steps], input_scale))
+            rounded = list(self._rounded(weight, schemes, hessians, tokens, input_scale))
         singular = any(ranks.gather(ranks.is_last and bool(recipe.gptq) and is_singular(hessians[steps])))
         dead_channels = int((hessians[steps].diagonal() == 0).sum())
         for name, (integers, error, rounding_error) in zip(names, ranks.from_first(rounded or []), strict=True):
@@ -91,15 +93,15 @@ class SiteQuantizer:
         weights: paddle.Tensor,
         schemes: dict[str, Scheme],
         hessians: dict[int, paddle.Tensor],
-        observed: paddle.Tensor,
+        tokens: int,
         input_scale: float | None,
     ) -> Iterator[tuple[IntegerWeight, float, float]]:
         """Each layer's integers, its error, and its error by plain rounding. Those of one scheme go together."""
-        done = 0
+        done, observed = 0, hessians[self.recipe.gptq or self.recipe.observe]
         for scheme, names in groupby(schemes, schemes.__getitem__):
             edges = np.cumsum([0, *(layer_in(self.block, name).weight.shape[1] for name in names)]).tolist()
             weight, done = weights[:, done : done + edges[-1]].contiguous(), done + edges[-1]
-            grid, levels = self._levels(weight, scheme, hessians)
+            grid, levels = self._levels(weight, scheme, hessians, tokens)
             gaps = grid.values(levels) - grid.centred(weight), covering_grid(weight, scheme, self.dtype).gaps(weight)
             sizes, *errors = (output_errors(gap, observed).numpy() for gap in (weight, *gaps))
             integers = grid.integers(levels, input_scale)
@@ -108,11 +110,11 @@ class SiteQuantizer:
                 yield integers.columns(own), error, plain
 
     def _levels(
-        self, weight: paddle.Tensor, scheme: Scheme, hessians: dict[int, paddle.Tensor]
+        self, weight: paddle.Tensor, scheme: Scheme, hessians: dict[int, paddle.Tensor], tokens: int
     ) -> tuple[Grid, paddle.Tensor]:
-        """`hessians` has one for each number of batches that a method sees."""
+        """`hessians` has one for each number of batches that a method sees. GPTQ's is a sum over `tokens`."""
         recipe = self.recipe
-        hessian = damped(hessians[recipe.gptq]) if recipe.gptq else None
+        hessian = shrunk(damped(hessians[recipe.gptq]), tokens) if recipe.gptq else None
         if recipe.clip:
             grid = searched_grid(weight, damped(hessians[recipe.clip]), scheme, self.dtype)
         elif hessian is not None and (scheme.bits == 4 or isinstance(scheme, BlockType)):

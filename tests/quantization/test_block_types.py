@@ -11,7 +11,7 @@ from paddle_sft.formats.gguf_blocks import IQ4_NL, Q4_0, Q4_K, Q5_0, Q6_K, Q8_0
 from paddle_sft.kernels.selection import choose_operators
 from paddle_sft.models.packed_linear import BlockLinear
 from paddle_sft.quantization.block_grid import rounded_rows, searched_grid
-from paddle_sft.quantization.gptq import damped, gptq_levels, output_errors, refined
+from paddle_sft.quantization.gptq import damped, gptq_levels, output_errors, refined, shrunk
 
 KINDS = pytest.mark.parametrize("kind", [Q4_0, Q5_0, Q8_0, IQ4_NL, Q4_K, Q6_K], ids=lambda kind: kind.name)
 # Of normal weights, a little above what each type can reach.
@@ -47,6 +47,19 @@ def test_the_file_decodes_to_the_calibrated_weight_and_each_step_lowers_the_erro
         np.testing.assert_allclose(values, integers.floats(), rtol=0, atol=1e-7)
         errors.append(float(output_errors(paddle.to_tensor(values) - weight, hessian).sum()))
     assert errors[0] / 2 > errors[1] > errors[2]
+
+
+@KINDS
+def test_a_shrunk_hessian_of_few_tokens_leaves_less_error_on_other_tokens(kind):
+    weight, inputs = map(paddle.to_tensor, layer_case(2))
+    seen, other = (rows.t() @ rows for rows in (inputs[:400], inputs[400:]))
+    grid = searched_grid(weight, seen.diagonal().contiguous(), kind, "float32")
+    levels = [gptq_levels(weight, hessian, grid) for hessian in (shrunk(damped(seen), 400), damped(seen))]
+    ours, unshrunk, rounded = (
+        float(output_errors(grid.values(own) - grid.centred(weight), other).sum())
+        for own in (*levels, grid.nearest_levels(weight))
+    )
+    assert ours < unshrunk < rounded
 
 
 @KINDS
