@@ -40,7 +40,8 @@ setup(
         "sacrebleu>=2.4",
         "safetensors>=0.6",
         "scipy",
-        "sentencepiece",
+        # 0.2.3 needs protobuf 7 and does not say so, and SwanLab needs protobuf 6.
+        "sentencepiece<0.2.3",
         "tokenizers",
         "tqdm",
         "xxhash",
