@@ -16,7 +16,8 @@ from paddle_sft.exporting.llama_cpp.go_template import go_template
 from paddle_sft.exporting.llama_cpp.modelfile import modelfile
 from paddle_sft.exporting.llama_cpp.server import serving
 from paddle_sft.exporting.llama_cpp.token_checks import check_tokens_in_file, check_tokens_in_server
-from paddle_sft.exporting.llama_cpp.vocabulary import add_vocabulary, check_vocabulary
+from paddle_sft.exporting.llama_cpp.vocabulary import add_vocabulary, check_vocabulary, definition_of, steps_of
+from paddle_sft.exporting.llama_cpp.word_patterns import is_cut_otherwise
 from tests.support import chats, toys
 from tests.support.chats import TAG
 from tests.support.gguf_files import QUICK, write_f32
@@ -63,9 +64,21 @@ def test_each_kind_of_tokenizer_gives_our_tokens(kind, check, tmp_path):
     check_vocabulary(tokenizer)
     assert [keys_of(tokenizer)[key] for key in (KEYS.MODEL, KEYS.PRE)] == names
     found = check(tokenizer, [*ROWS, chats.ROWS["tool"]])
-    assert found[:4] == (True, True, 14, [])
+    by_case = kind in ("gpt_oss", "tekken")
+    assert found[:4] == (True, True, 14 if by_case else 16, [])
+    assert any("2 of your" in note and "cuts words otherwise" in note for note in found.notes) == by_case
     # Only where the template leaves out the BOS that a text has.
     assert any("outside a chat" in note for note in found.notes) == (kind == "zephyr")
+
+
+@pytest.mark.parametrize("kind", ["gpt_oss", "tekken"])
+def test_the_rows_that_are_left_out_are_those_that_llama_cpp_cuts_otherwise(kind, llama_server, model, tmp_path):
+    tokenizer = Tokenizer(KINDS[kind][0](tmp_path / kind))
+    cuts = steps_of(definition_of(tokenizer)["pre_tokenizer"], "pretokenizers")
+    with serving(llama_server, write_f32(model, tmp_path / "model.gguf", tokenizer), 16, *QUICK) as server:
+        for row in ROWS:
+            differs = server.ask("/tokenize", content=row, add_special=False)["tokens"] != list(tokenizer.encode(row))
+            assert differs == is_cut_otherwise(cuts, row), row
 
 
 @pytest.mark.parametrize("name", ["LLAMA2", "LLAMA3", "GEMMA", "QWEN3"])

@@ -11,7 +11,9 @@ from paddle_sft.exporting.llama_cpp.probes import TEXTS
 from tests.support.chats import CHATML
 
 ROWS = [
-    "We'RE 12345678 miles off,   aren't we?\n\n\n  camelCaseHTTPServer x/y;\n/z ‘quoted’ नमस्ते कि.Next",  # noqa: RUF001
+    "We'RE 12345678 miles off,   aren't we?\n\n\n  camelCaseHTTPServer x/y;\n/z ‘quoted’",  # noqa: RUF001
+    "नमस्ते कि.Next",
+    "ГлавноеМеню",
     "潮水在6点40分最高。カタカナとabc漢字",
     "for (int i = 0; i < 100000; ++i) {\r\n\tsum += a[i];   \n}",
 ]

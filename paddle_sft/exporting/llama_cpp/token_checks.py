@@ -21,7 +21,8 @@ from paddle_sft.exporting.llama_cpp import probes
 from paddle_sft.exporting.llama_cpp.chat_template import THINKING_SWITCH, keeps_thinking_off
 from paddle_sft.exporting.llama_cpp.file_tokenizer import FileTokenizer
 from paddle_sft.exporting.llama_cpp.server import LlamaServer, ServerRefusal
-from paddle_sft.exporting.llama_cpp.vocabulary import definition_of, strips_like_phi3
+from paddle_sft.exporting.llama_cpp.vocabulary import definition_of, steps_of, strips_like_phi3
+from paddle_sft.exporting.llama_cpp.word_patterns import is_cut_otherwise
 from paddle_sft.files import Json, JsonObject
 
 _SHOWN_TOKENS, _SHOWN_CHARACTERS = 4, 30
@@ -103,6 +104,7 @@ class _Comparison:
         definition = definition_of(tokenizer)
         self._added = {token["id"]: token for token in definition["added_tokens"]}
         self._composes = '"NFC"' in json.dumps(definition["normalizer"])
+        self._cuts = steps_of(definition["pre_tokenizer"], "pretokenizers")
         self._stripped = _stripped_space(list(self._added.values()))
         if keeps_thinking_off(tokenizer):
             self._notes.append(
@@ -156,6 +158,8 @@ class _Comparison:
             return "they hold the text of a special token, which llama.cpp reads as that token"
         if self._composes and not unicodedata.is_normalized("NFC", text):
             return "they are not in Unicode's form NFC, and llama.cpp does not normalize"
+        if is_cut_otherwise(self._cuts, text):
+            return "they have combining marks or capitals outside ASCII, at which llama.cpp cuts words otherwise"
         if any(message.content != message.content.strip() for message in chat.messages) and self._stripped.search(text):
             return "they have white space beside a special token, which llama.cpp keeps and the tokenizer drops"
         return None

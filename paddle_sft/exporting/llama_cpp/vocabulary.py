@@ -102,8 +102,8 @@ class _Vocabulary:
         # llama.cpp puts its BOS before every prompt, in place of the template's. So the template decides.
         self._prompt = tokenizer.render_prompt(Conversation([QUESTION]))
         self.adds_bos = bool(tokenizer.text_prefix) and self._prompt.startswith(tokenizer.text_prefix)
-        normalizers = _steps(definition["normalizer"], "normalizers")
-        cuts = _steps(definition["pre_tokenizer"], "pretokenizers")
+        normalizers = steps_of(definition["normalizer"], "normalizers")
+        cuts = steps_of(definition["pre_tokenizer"], "pretokenizers")
         if any(step["type"] == "ByteLevel" for step in cuts):
             self.model, self.adds_space = "gpt2", False
             self.pre = _byte_level_name(normalizers, cuts, model["ignore_merges"])
@@ -176,9 +176,9 @@ def _byte_level_name(normalizers: list[JsonObject], cuts: list[JsonObject], igno
     return cutting_name(cuts, ignores_merges) or _refuse("has a pre_tokenizer of none of the known families")
 
 
-def _steps(part: Any, key: str) -> list[JsonObject]:
+def steps_of(part: Any, key: str) -> list[JsonObject]:
     if part and part["type"] == "Sequence":
-        return [step for inner in part[key] for step in _steps(inner, key)]
+        return [step for inner in part[key] for step in steps_of(inner, key)]
     return [part] if part else []
 
 

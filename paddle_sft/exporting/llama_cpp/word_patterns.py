@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import regex
+
 from paddle_sft.files import JsonObject
 
 _ENDINGS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -52,6 +54,15 @@ def cutting_name(steps: list[JsonObject], ignores_merges: bool) -> str | None:
     names = [name for name, cutting in CUTTINGS.items() if cutting.patterns == patterns]
     # Merging nearly always arrives at a word's own token, so the patterns count for more. The check has the last word.
     return min(names, key=lambda name: CUTTINGS[name].ignores_merges != ignores_merges, default=None)
+
+
+def is_cut_otherwise(steps: list[JsonObject], text: str) -> bool:
+    """In the patterns that go by case, llama.cpp knows only the case of ASCII, and takes no mark for part of a word."""
+    for pattern in filter(None, map(_pattern_of, steps)):
+        theirs = pattern.replace(_UPPER, r"[^\P{L}a-z]").replace(_LOWER, r"[^\P{L}A-Z]")
+        if theirs != pattern and regex.findall(theirs, text) != regex.findall(pattern, text):
+            return True
+    return False
 
 
 def _pattern_of(step: JsonObject) -> str | None:
