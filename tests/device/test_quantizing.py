@@ -58,10 +58,14 @@ def test_the_device_holds_one_block_however_many_the_model_has(quantize, tmp_pat
 
 
 @pytest.mark.parametrize("recipe", ["refined", "static"])
-def test_the_result_is_that_of_the_cpu(quantize, tmp_path, recipe):
+def test_the_result_is_that_of_the_cpu(quantize, command, tmp_path, recipe):
     model = toys.write_model(tmp_path / "model", **WIDE, num_hidden_layers=1)
-    ours, expected = (quantize(model, device, device=device, **RECIPES[recipe]) for device in ("auto", "cpu"))
-    assert ours["ppl_after"] == pytest.approx(expected["ppl_after"], rel=1e-4)
+    ours, _ = (quantize(model, device, device=device, **RECIPES[recipe]) for device in ("auto", "cpu"))
+    # The CPU scores the same files, since one other level moves the perplexity by more than this.
+    scored = command(
+        "eval", model_name_or_path=tmp_path / "auto", eval_dataset=tmp_path / "measured.jsonl", device="cpu"
+    )
+    assert ours["ppl_after"] == pytest.approx(scored["eval_ppl"], rel=1e-4)
     found = toys.read_weights(tmp_path / "auto")
     for name, tensor in toys.read_weights(tmp_path / "cpu").items():
         # A weight that lies between two levels may go either way.
